@@ -1,0 +1,154 @@
+#pragma once
+
+#include <cstdint>
+#include <variant>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/config/schedule.h"
+#include "kernels/kernels.h"
+#include "kernels/rules.h"
+
+// A config, validated and typed. Sizes count elements, as DeepSpeed's do. An empty optional means
+// that the config leaves the choice to the engine.
+namespace tessera::config {
+
+using kernels::Dtype;
+
+struct BatchSettings {
+  int64_t global = 0;
+  int64_t micro = 0;
+  int64_t accumulation = 1;
+  bool managed_accumulation = true;
+  bool sum_over_ranks = false;  ///< gradient_allreduce_op: sum
+};
+
+struct LossScaleSettings {
+  double initial = 1;
+  bool dynamic = false;
+  int64_t window = 1000;
+  int64_t hysteresis = 2;
+  bool consecutive_hysteresis = false;
+  double minimum = 1;
+  /// torch's GradScaler, for fp16 autocast: grows after exactly `window` clean updates.
+  bool grad_scaler = false;
+};
+
+struct PrecisionSettings {
+  Dtype weights = Dtype::fp32;
+  Dtype accumulation = Dtype::fp32;
+  std::optional<Dtype> communication;
+  std::optional<Dtype> buffers;
+  std::optional<Dtype> autocast;
+  bool cast_inputs = false;  ///< fp16.auto_cast
+  LossScaleSettings loss_scale;
+  int64_t max_skipped_steps = 100;
+};
+
+enum class OffloadDevice { none, cpu, nvme };
+
+struct OffloadSettings {
+  OffloadDevice device = OffloadDevice::none;
+  std::string nvme_path;
+  bool pin_memory = true;
+  int64_t buffer_count = 4;
+  std::optional<int64_t> buffer_size;
+  double ratio = 1;
+};
+
+struct AioSettings {
+  int64_t block_size = 1 << 20;
+  int64_t queue_depth = 8;
+  int64_t intra_op_parallelism = 1;
+  bool single_submit = false;
+  bool overlap_events = true;
+};
+
+struct ZeroSettings {
+  int stage = 0;
+  OffloadSettings offload_optimizer;  ///< `none` at stage 0.
+  OffloadSettings offload_param;      ///< `none` below stage 3.
+  AioSettings aio;
+  bool overlap_comm = true;
+  std::optional<int64_t> reduce_bucket_size;
+  std::optional<int64_t> allgather_bucket_size;
+  std::optional<int64_t> sub_group_size;
+  std::optional<int64_t> prefetch_bucket_size;
+  std::optional<int64_t> max_live_parameters;
+  std::optional<int64_t> max_reuse_distance;
+  int64_t param_persistence_threshold = 100'000;
+  std::optional<int64_t> model_persistence_threshold;
+  std::optional<int64_t> unit_size;  ///< tessera.unit_size
+  std::vector<std::string> units;    ///< Patterns of modules that each form one unit.
+};
+
+struct LambSettings {
+  kernels::Adam adam;
+  bool eps_inside_sqrt = false;
+  double max_coeff = 10;
+  double min_coeff = 0.01;
+};
+
+struct MuonSettings {
+  double lr = 0.02;
+  double momentum = 0.95;
+  bool gram = true;    ///< ns_method
+  kernels::Adam adam;  ///< For what is no matrix. Its weight_decay holds for matrices too.
+};
+
+/// A name that the user registered. `params` is the section's "params" object as JSON text.
+struct RegisteredSettings {
+  std::string params;
+};
+
+struct OptimizerSettings {
+  std::string type;
+  std::variant<kernels::Rule, LambSettings, MuonSettings, RegisteredSettings> algorithm;
+  bool maximize = false;  ///< params.maximize
+};
+
+struct SchedulerSettings {
+  std::string type;
+  std::variant<Schedule, RegisteredSettings> algorithm;
+};
+
+/// Selects the parameters that fit one of `match` (if any is given) and one of `kinds` (likewise).
+struct GroupRule {
+  std::vector<std::string> match;
+  std::vector<std::string> kinds;  ///< "bias", "norm" or "embedding"
+  std::optional<double> lr;
+  std::optional<double> weight_decay;
+  double lr_mult = 1;
+  double decay_mult = 1;
+};
+
+/// One optimizer with its parameters, schedule and clipping.
+struct TrainerSettings {
+  std::string name;                ///< Empty for the main optimizer, which takes what is left.
+  std::vector<std::string> match;  ///< Patterns of parameter names.
+  std::optional<OptimizerSettings> optimizer;
+  std::optional<SchedulerSettings> scheduler;
+  std::vector<GroupRule> groups;
+  double gradient_clipping = 1;  ///< 0 is off.
+};
+
+struct FreezeRule {
+  std::vector<std::string> match;
+  std::optional<int64_t> until_update;
+};
+
+struct Settings {
+  BatchSettings batch;
+  PrecisionSettings precision;
+  ZeroSettings zero;
+  std::vector<TrainerSettings> optimizers;  ///< The main one first, always present.
+  std::vector<FreezeRule> freeze;
+  bool force_cpu_optimizer = false;  ///< zero_force_ds_cpu_optimizer is true outright.
+  bool activation_checkpointing = false;
+  bool checkpoint_on_host = false;  ///< activation_checkpointing.cpu_checkpointing
+  bool synchronous = false;
+  std::string trace_path;
+};
+
+}  // namespace tessera::config

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "tessera/engine.h"
+#include "tessera/export.h"
+
+namespace tessera {
+
+namespace detail {
+TESSERA_API void build_deferred(const std::function<ModulePtr()>& build);
+}
+
+/// Returns the model that `build` constructs, with no memory behind its parameters yet.
+///
+/// What the constructor does to them is recorded. `Engine::initialize` replays it one parameter at
+/// a time and keeps only each rank's share, or skips it for those that `EngineOptions::weights`
+/// fills. Random values depend on rank 0's seed alone, but differ from an ordinary construction's.
+template <class Build>
+auto build_deferred(Build&& build) {
+  std::optional<decltype(build())> model;
+  detail::build_deferred([&] { return ModulePtr(model.emplace(build())); });
+  return *model;
+}
+
+}  // namespace tessera

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <iosfwd>
+
+#include "tessera/export.h"
+
+namespace tessera {
+
+enum class MemoryKind {
+  weights,
+  gradients,
+  masters,
+  optimizer_state,   ///< Without what an opaque optimizer allocates for itself.
+  gathered_weights,  ///< The pool that stage 3 gathers into.
+  buffers,           ///< Communication and transfer buffers, and gradients on their way.
+};
+inline constexpr size_t kMemoryKinds = 6;
+
+/// Where bytes rest. When the CPU computes, nothing rests on `device`.
+enum class MemoryTier { device, host, nvme };
+inline constexpr size_t kMemoryTiers = 3;
+
+struct MemoryUse {
+  int64_t bytes = 0;
+  int64_t peak_bytes = 0;
+};
+
+/// What the engine holds on one rank. Activations are not the engine's.
+struct TESSERA_API MemoryReport {
+  MemoryUse of(MemoryKind kind, MemoryTier tier) const;
+  /// Summed over the tiers.
+  MemoryUse of(MemoryKind kind) const;
+
+  std::array<std::array<MemoryUse, kMemoryTiers>, kMemoryKinds> use = {};
+  /// The part of the host's bytes that is locked in memory.
+  int64_t pinned_bytes = 0;
+};
+
+/// Prints the report as a table.
+TESSERA_API std::ostream& operator<<(std::ostream& out, const MemoryReport& report);
+
+}  // namespace tessera

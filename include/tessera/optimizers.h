@@ -1,0 +1,101 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "tessera/config.h"
+#include "tessera/export.h"
+
+namespace torch::optim {
+class LRScheduler;
+class Optimizer;
+class OptimizerParamGroup;
+class ReduceLROnPlateauScheduler;
+}  // namespace torch::optim
+
+namespace tessera {
+
+/// Builds an optimizer over `groups`, which carry no options yet. While it runs, the parameters
+/// are fp32 tensors on the device where the optimizer will step.
+using OptimizerFactory = std::function<std::shared_ptr<torch::optim::Optimizer>(
+    const std::vector<torch::optim::OptimizerParamGroup>& groups)>;
+
+/// Multiplies each group's base rate. `update` counts the optimizer's applied updates from 0.
+using ScheduleFunction = std::function<double(int64_t update)>;
+
+using SchedulerFactory =
+    std::function<std::shared_ptr<torch::optim::LRScheduler>(torch::optim::Optimizer&)>;
+using PlateauSchedulerFactory =
+    std::function<std::shared_ptr<torch::optim::ReduceLROnPlateauScheduler>(
+        torch::optim::Optimizer&)>;
+
+/// Where an optimizer or a scheduler comes from. Left empty, it comes from the config.
+using OptimizerSource =
+    std::variant<std::monostate, OptimizerFactory, std::shared_ptr<torch::optim::Optimizer>>;
+using SchedulerSource =
+    std::variant<std::monostate, ScheduleFunction, SchedulerFactory, PlateauSchedulerFactory,
+                 std::shared_ptr<torch::optim::LRScheduler>,
+                 std::shared_ptr<torch::optim::ReduceLROnPlateauScheduler>>;
+
+enum class ParameterKind {
+  bias,       ///< Its own name, without its module's, contains "bias".
+  norm,       ///< It belongs to a module whose class name contains "Norm".
+  embedding,  ///< It belongs to a module whose class name contains "Embedding".
+};
+
+/// Parameters that share a rate and a decay. What it leaves unset comes from the optimizer.
+///
+/// It holds `params`, and every parameter that fits one of `match` (if given) and one of `kinds`
+/// (if given). In a pattern, `*` stands for any text and `?` for one character.
+struct ParameterGroup {
+  std::vector<at::Tensor> params = {};
+  std::vector<std::string> match = {};
+  std::vector<ParameterKind> kinds = {};
+  std::optional<double> lr = {};
+  std::optional<double> weight_decay = {};
+  double lr_mult = 1;
+  double decay_mult = 1;
+};
+
+/// A further optimizer of an engine. It adds to, or overrides, the config's entry of that name.
+struct NamedOptimizer {
+  std::string name;
+  /// Its parameters, by handle or by pattern. An optimizer object brings its own.
+  std::vector<at::Tensor> params = {};
+  std::vector<std::string> match = {};
+  OptimizerSource optimizer = {};
+  SchedulerSource scheduler = {};
+  std::vector<ParameterGroup> parameter_groups = {};
+  /// The limit on the norm of its own gradients; 0 is off. Unset, it is the config's.
+  std::optional<double> gradient_clipping = {};
+  bool maximize = false;
+};
+
+/// Add this base to the options class of an optimizer of your own, so that parameter groups can
+/// set its decay. LibTorch's options classes, and classes derived from them, do not need it.
+class TESSERA_API HasWeightDecay {
+ public:
+  virtual ~HasWeightDecay() = default;
+  virtual double get_weight_decay() const = 0;
+  virtual void set_weight_decay(double weight_decay) = 0;
+};
+
+/// Makes `name` a valid `optimizer.type` in this process. `params` is that section's "params".
+TESSERA_API void register_optimizer(
+    const std::string& name,
+    std::function<std::shared_ptr<torch::optim::Optimizer>(
+        const std::vector<torch::optim::OptimizerParamGroup>& groups, const Config& params)>
+        make);
+
+/// Makes `name` a valid `scheduler.type` in this process. `make` returns a function or an object.
+TESSERA_API void register_scheduler(
+    const std::string& name,
+    std::function<SchedulerSource(torch::optim::Optimizer& optimizer, const Config& params)> make);
+
+}  // namespace tessera
