@@ -1,0 +1,1 @@
+tessera_target(tessera_config LAYER SOURCES *.cpp LINK tessera_kernels)

@@ -1,0 +1,1 @@
+tessera_target(tessera_files LAYER SOURCES *.cpp)

@@ -1,0 +1,1 @@
+tessera_target(tessera_kernels LAYER SOURCES *.cpp)

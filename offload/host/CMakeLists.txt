@@ -1,0 +1,1 @@
+tessera_target(tessera_host LAYER SOURCES *.cpp LINK Threads::Threads)

@@ -1,0 +1,14 @@
+find_package(GTest REQUIRED)
+find_package(benchmark REQUIRED)
+
+# tessera_test(<name> <arguments of tessera_target>): a one-process GoogleTest program.
+function(tessera_test name)
+  tessera_target(${name} PROGRAM ${ARGN})
+  target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+endfunction()
+
+foreach(folder support kernels host config files modules zero engine integrations benchmarks)
+  add_subdirectory(${folder})
+endforeach()
