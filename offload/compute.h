@@ -1,0 +1,51 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/rules.h"
+
+// The passes of kernels/kernels.h over tensors, wherever they are: SIMD kernels on `threads`
+// threads for the CPU, CUDA kernels, or ATen operators for any other device. On an accelerator the
+// work is put on the device's current stream, and the host does not wait for it.
+//
+// All tensors of one call are contiguous and on one device, and those of one job have the same
+// number of elements, which may be zero. Masters and state are fp32, the rest fp32, bf16 or fp16.
+// Anything else is an Error. Autograd records nothing.
+namespace tessera::offload {
+
+/// See kernels::UpdateJob.
+struct TensorUpdate {
+  kernels::Rule rule{};
+  int64_t step = 1;
+  at::Tensor gradient{};
+  float gradient_scale = 1;
+  at::Tensor master{};
+  std::array<at::Tensor, kernels::kStateSlots> state{};  ///< Those that `rule` names are needed.
+  at::Tensor weights{};  ///< Undefined where the masters are the weights.
+  bool adopt_edits = false;
+};
+
+struct TensorTerm {
+  at::Tensor values{};
+  float factor = 1;
+};
+
+/// See kernels::SumJob.
+struct TensorSum {
+  at::Tensor out{};
+  std::vector<TensorTerm> terms{};
+};
+
+void update(std::span<const TensorUpdate> jobs, int threads);
+
+void weighted_sum(std::span<const TensorSum> jobs, int threads);
+
+/// One fp64 sum per tensor, on their device (the CPU if there are none).
+at::Tensor sum_squares(std::span<const at::Tensor> values, int threads);
+
+}  // namespace tessera::offload
