@@ -1,1 +1,3 @@
-tessera_target(tessera_files LAYER SOURCES *.cpp)
+find_package(nlohmann_json 3.10 REQUIRED)
+
+tessera_target(tessera_files LAYER SOURCES *.cpp LINK nlohmann_json::nlohmann_json)

@@ -5,44 +5,79 @@
 #include <filesystem>
 #include <span>
 #include <string>
+#include <string_view>
+#include <utility>
 
 namespace tessera::files {
 
-/// An open regular file. Transfers are complete, or throw a FileError that names the file.
-class File {
- public:
-  File() = default;
-  File(File&& other) noexcept;
-  File& operator=(File&& other) noexcept;
-  ~File();
+/// Throws a FileError that names the file.
+[[noreturn]] void refuse_file(const std::filesystem::path& path, const std::string& cause,
+                              std::string_view remedy);
 
-  /// Opens for reading.
-  static File open(const std::filesystem::path& path);
-  /// Opens for writing, empty.
-  static File create(const std::filesystem::path& path);
+/// The remedy for a damaged file.
+inline constexpr std::string_view kGetAgain = "download, copy or save it again";
+
+/// Text from a file, fit for a message: in quotes, short, and without control characters.
+std::string excerpt(std::string_view text);
+
+/// Owns a file descriptor.
+class Descriptor {
+ public:
+  explicit Descriptor(int fd = -1) : fd_(fd) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept;
+  ~Descriptor();
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_;
+};
+
+/// A regular file, open for reading from several threads. A read is complete or throws FileError.
+class InputFile {
+ public:
+  explicit InputFile(std::filesystem::path path);
 
   const std::filesystem::path& path() const { return path_; }
-  int64_t size() const;
+  int64_t size() const { return size_; }
 
   void read(int64_t offset, std::span<std::byte> into) const;
   std::string read_text(int64_t offset, int64_t bytes) const;
-  void write(int64_t offset, std::span<const std::byte> from);
-
-  /// Starts writing a range to disk, and waits for that. Neither makes it durable.
-  void start_write_back(int64_t offset, int64_t bytes);
-  void await_write_back(int64_t offset, int64_t bytes);
-
-  /// Makes the file durable and renames it, durably too.
-  void publish_as(const std::filesystem::path& path);
 
  private:
-  File(std::filesystem::path path, int flags, const char* action);
-  void sync();
-  void sync_range(int64_t offset, int64_t bytes, unsigned flags);
-  [[noreturn]] void fail(const char* action) const;
+  std::filesystem::path path_;
+  Descriptor fd_;
+  int64_t size_ = 0;
+};
+
+/// A file that is written as `path`.partial and takes its name once it is whole and durable.
+/// After a failure, or without publish(), it is removed and an older file at `path` is untouched.
+class OutputFile {
+ public:
+  explicit OutputFile(std::filesystem::path path);
+  OutputFile(OutputFile&&) = default;
+  ~OutputFile();
+
+  const std::filesystem::path& path() const { return path_; }
+  int64_t size() const { return size_; }
+
+  /// Sends the data on to the disk as it comes, and keeps little of it in the page cache.
+  void append(std::span<const std::byte> data);
+  void publish();
+
+ private:
+  void write_behind();
+  void sync_window(int64_t offset, unsigned flags);
+  void require_open() const;
+  void discard();
+  [[noreturn]] void fail(std::string_view action);
 
   std::filesystem::path path_;
-  int fd_ = -1;
+  std::filesystem::path partial_path_;
+  Descriptor fd_;
+  int64_t size_ = 0;
 };
 
 }  // namespace tessera::files

@@ -40,7 +40,7 @@ class SafetensorsReader {
   void read(const TensorInfo& tensor, int64_t byte_offset, std::span<std::byte> into) const;
 
  private:
-  File file_;
+  InputFile file_;
   std::vector<TensorInfo> tensors_;
   std::map<std::string, size_t, std::less<>> positions_;
   Metadata metadata_;
@@ -53,9 +53,6 @@ class SafetensorsWriter {
   /// Takes each tensor's name, dtype and shape, in the order in which the data will come.
   SafetensorsWriter(const std::filesystem::path& path, std::vector<TensorInfo> tensors,
                     const Metadata& metadata = {});
-  SafetensorsWriter(const SafetensorsWriter&) = delete;
-  SafetensorsWriter& operator=(const SafetensorsWriter&) = delete;
-  ~SafetensorsWriter();
 
   /// With `offset` and `bytes` filled in.
   const std::vector<TensorInfo>& tensors() const { return tensors_; }
@@ -67,14 +64,9 @@ class SafetensorsWriter {
   void finish();
 
  private:
-  void write_behind();
-
-  std::filesystem::path path_;
   std::vector<TensorInfo> tensors_;
-  File file_;
+  OutputFile file_;
   int64_t total_bytes_ = 0;
-  int64_t written_bytes_ = 0;
-  bool finished_ = false;
 };
 
 }  // namespace tessera::files

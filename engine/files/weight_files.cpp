@@ -1,0 +1,130 @@
+#include "engine/files/weight_files.h"
+
+#include <algorithm>
+#include <system_error>
+
+#include "engine/files/json_file.h"
+
+namespace tessera::files {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Sorted, and without hidden files such as the "._" twins that macOS leaves in a copy.
+std::vector<fs::path> files_ending_in(const fs::path& folder, std::string_view suffix) {
+  std::vector<fs::path> found;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (name.ends_with(suffix) && !name.starts_with('.')) found.push_back(entry->path());
+  }
+  if (error) refuse_file(folder, "cannot be listed: " + error.message(), "check its permissions");
+  std::sort(found.begin(), found.end());
+  return found;
+}
+
+// Judged by the text alone, since the files of a Hugging Face cache are links that lead elsewhere.
+bool stays_inside(const std::string& file) {
+  const fs::path path(file);
+  return !file.empty() && file.find('\0') == std::string::npos && path.is_relative() &&
+         std::find(path.begin(), path.end(), "..") == path.end();
+}
+
+// Each file that an index names, with the tensors that it should hold.
+std::map<fs::path, std::vector<std::string>> read_index(const fs::path& index) {
+  const InputFile input(index);
+  refuse_mistaken_kind(input);
+  const nlohmann::json document = read_json_object(input, 0, input.size());
+  const auto weight_map = document.find("weight_map");
+  if (weight_map == document.end() || !weight_map->is_object() || weight_map->empty()) {
+    refuse_file(index, "lists no tensors under \"weight_map\"",
+                "name a *.safetensors.index.json file, or the model's folder");
+  }
+  std::map<fs::path, std::vector<std::string>> contents;
+  for (const auto& entry : weight_map->items()) {
+    const auto* file = entry.value().get_ptr<const std::string*>();
+    if (file == nullptr || !stays_inside(*file)) {
+      refuse_file(index,
+                  "maps " + excerpt(entry.key()) + " to " +
+                      excerpt(file ? *file : entry.value().dump()) +
+                      ", which is not a file inside its folder",
+                  "put the files beside the index and list them by name");
+    }
+    contents[index.parent_path() / fs::path(*file).lexically_normal()].push_back(entry.key());
+  }
+  return contents;
+}
+
+}  // namespace
+
+WeightFiles::WeightFiles(const fs::path& path) : path_(path) {
+  if (std::error_code ignored; fs::is_directory(path, ignored)) {
+    add_folder(path);
+  } else if (path.extension() == ".json") {
+    add_index(path);
+  } else {
+    add_file(path);
+  }
+}
+
+std::vector<std::string> WeightFiles::names() const {
+  std::vector<std::string> all;
+  all.reserve(reader_of_.size());
+  for (const auto& entry : reader_of_) all.push_back(entry.first);
+  return all;
+}
+
+const TensorInfo* WeightFiles::find(std::string_view name) const {
+  const auto entry = reader_of_.find(name);
+  return entry == reader_of_.end() ? nullptr : readers_[entry->second].find(name);
+}
+
+void WeightFiles::read(std::string_view name, int64_t byte_offset,
+                       std::span<std::byte> into) const {
+  const auto entry = reader_of_.find(name);
+  if (entry == reader_of_.end()) {
+    refuse_file(path_, "has no tensor " + excerpt(name),
+                "check that these are this model's weights");
+  }
+  const SafetensorsReader& reader = readers_[entry->second];
+  reader.read(*reader.find(name), byte_offset, into);
+}
+
+void WeightFiles::add_file(const fs::path& file) {
+  for (const TensorInfo& tensor : readers_.emplace_back(file).tensors()) {
+    const auto [entry, is_new] = reader_of_.emplace(tensor.name, readers_.size() - 1);
+    if (is_new) continue;
+    refuse_file(file,
+                "and '" + readers_[entry->second].path().string() + "' both hold tensor " +
+                    excerpt(tensor.name),
+                "name one file, or keep only one set of weights in the folder");
+  }
+}
+
+void WeightFiles::add_folder(const fs::path& folder) {
+  const auto indexes = files_ending_in(folder, ".safetensors.index.json");
+  if (indexes.size() > 1) {
+    refuse_file(folder, "has several *.safetensors.index.json files", "name the one to use");
+  }
+  if (indexes.size() == 1) return add_index(indexes.front());
+  for (const fs::path& file : files_ending_in(folder, ".safetensors")) add_file(file);
+  if (readers_.empty()) {
+    refuse_file(folder, "has no *.safetensors file",
+                "check the path, or convert .bin and .pt weights to safetensors");
+  }
+}
+
+void WeightFiles::add_index(const fs::path& index) {
+  for (const auto& [file, listed] : read_index(index)) {
+    add_file(file);
+    for (const std::string& name : listed) {
+      if (readers_.back().find(name) != nullptr) continue;
+      refuse_file(file,
+                  "lacks tensor " + excerpt(name) + ", which '" + index.string() + "' places in it",
+                  "take the index and the files from the same revision");
+    }
+  }
+}
+
+}  // namespace tessera::files
