@@ -1,0 +1,1 @@
+tessera_test(files_test SOURCES *.cpp LINK tessera_files)

@@ -1,0 +1,1 @@
+tessera_test(host_test SOURCES *.cpp LINK tessera_host)
