@@ -18,3 +18,14 @@ function(tessera_rank_test name)
     set_tests_properties(${name}_${count} PROPERTIES TIMEOUT 900 PROCESSORS ${count})
   endforeach()
 endfunction()
+
+tessera_test(support_test PCH torch SOURCES simulated_*_test.cpp ranks_scenario_test.cpp
+             LINK tessera_test_support)
+tessera_rank_test(ranks_test RANKS 1 3 PCH torch SOURCES ranks_test.cpp)
+
+set(_failing ranks_test --ranks 2 --gtest_also_run_disabled_tests --gtest_filter=*FailOn*)
+add_test(NAME ranks_test_fails_with_a_rank COMMAND ${_failing})
+set_tests_properties(ranks_test_fails_with_a_rank PROPERTIES WILL_FAIL ON TIMEOUT 120)
+add_test(NAME ranks_test_names_the_failing_rank COMMAND ${_failing})
+set_tests_properties(ranks_test_names_the_failing_rank
+                     PROPERTIES PASS_REGULAR_EXPRESSION "rank 1 +\\] Ranks.DISABLED_FailOn" TIMEOUT 120)
