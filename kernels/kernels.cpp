@@ -1,0 +1,85 @@
+#include "kernels/kernels.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "kernels/prepared.h"
+#include "kernels/simd.h"
+
+namespace tessera::kernels {
+namespace {
+
+/// A table cut into pieces for threads to take. The cuts do not depend on the number of threads.
+class Pieces {
+ public:
+  struct Piece {
+    size_t job;
+    int64_t begin;
+    int64_t end;
+  };
+
+  template <class Job>
+  explicit Pieces(std::span<const Job> jobs) {
+    pieces_.reserve(jobs.size());
+    for (size_t job = 0; job < jobs.size(); ++job) {
+      const int64_t numel = jobs[job].numel;
+      for (int64_t begin = 0; begin < numel; begin += kPieceNumel) {
+        pieces_.push_back({job, begin, std::min(begin + kPieceNumel, numel)});
+      }
+      numel_ += numel;
+    }
+  }
+
+  size_t size() const { return pieces_.size(); }
+  const Piece& operator[](size_t index) const { return pieces_[index]; }
+
+  /// Calls work(piece, its index) for each piece.
+  template <class Work>
+  void run(int threads, const Work& work) const {
+    // All threads or one: libgomp ends and restarts workers whenever a team changes size.
+    if (threads <= 1 || numel_ < 2 * kPieceNumel) {
+      for (size_t i = 0; i < size(); ++i) work(pieces_[i], i);
+      return;
+    }
+    // Tiny pieces are taken many at a time, or the threads would queue for the counter.
+    const size_t batch = std::clamp<size_t>(size() * kPieceNumel / numel_, 1, 16);
+#pragma omp parallel for num_threads(threads) schedule(dynamic, batch)
+    for (size_t i = 0; i < size(); ++i) work(pieces_[i], i);
+  }
+
+ private:
+  static constexpr int64_t kPieceNumel = 1 << 15;
+
+  std::vector<Piece> pieces_;
+  int64_t numel_ = 0;
+};
+
+}  // namespace
+
+void update(std::span<const UpdateJob> jobs, int threads) {
+  std::vector<PreparedUpdate> prepared;
+  prepared.reserve(jobs.size());
+  for (const UpdateJob& job : jobs) prepared.push_back(prepare(job));
+  Pieces(jobs).run(threads, [&](const Pieces::Piece& piece, size_t /*index*/) {
+    simd::update(prepared[piece.job], piece.begin, piece.end);
+  });
+}
+
+void sum_squares(std::span<const NormJob> jobs, std::span<double> sums, int threads) {
+  const Pieces pieces(jobs);
+  std::vector<double> partial(pieces.size());
+  pieces.run(threads, [&](const Pieces::Piece& piece, size_t index) {
+    partial[index] = simd::sum_squares(jobs[piece.job], piece.begin, piece.end);
+  });
+  std::fill_n(sums.begin(), jobs.size(), 0.0);
+  for (size_t i = 0; i < pieces.size(); ++i) sums[pieces[i].job] += partial[i];
+}
+
+void weighted_sum(std::span<const SumJob> jobs, int threads) {
+  Pieces(jobs).run(threads, [&](const Pieces::Piece& piece, size_t /*index*/) {
+    simd::weighted_sum(jobs[piece.job], piece.begin, piece.end);
+  });
+}
+
+}  // namespace tessera::kernels

@@ -1,0 +1,165 @@
+// Highway compiles this file once per instruction set.
+
+#include "kernels/simd.h"
+
+#include <array>
+#include <cstdint>
+#include <variant>
+
+// Vectors of run-time length have no operators and fit in no array. NEON serves those CPUs.
+#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/simd.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace tessera::kernels::simd::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// Tails take the body's operations one lane at a time, and the build forbids fused multiply-adds.
+// So an element's result depends neither on its position nor on the instruction set.
+using Body = hn::ScalableTag<float>;
+using Tail = hn::CappedTag<float, 1>;
+constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(Body()));
+
+template <class V>
+HWY_INLINE V operator*(float scalar, V value) {
+  return hn::Mul(hn::Set(hn::DFromV<V>(), scalar), value);
+}
+
+template <class V>
+HWY_INLINE V operator+(V value, float scalar) {
+  return hn::Add(value, hn::Set(hn::DFromV<V>(), scalar));
+}
+
+template <class V>
+HWY_INLINE V root(V value) {
+  return hn::Sqrt(value);
+}
+
+template <class V>
+HWY_INLINE V larger(V a, V b) {
+  return hn::Max(a, b);
+}
+
+template <class V>
+HWY_INLINE V sign_of(V value) {
+  const hn::DFromV<V> d;
+  return hn::IfThenElseZero(hn::Abs(value) > hn::Zero(d), hn::CopySign(hn::Set(d, 1), value));
+}
+
+#undef TESSERA_FORMULA
+#define TESSERA_FORMULA HWY_INLINE
+#include "kernels/formulas.h"
+#include "kernels/simd_casts.h"
+
+template <class D>
+HWY_INLINE hn::Vec<D> edited(D d, hn::Vec<D> master, Output weights, int64_t at) {
+  const Ints<D> di;
+  const auto stored = load(d, {weights.data, weights.dtype}, at);
+  const auto same = hn::BitCast(di, stored) == hn::BitCast(di, round_to(d, master, weights.dtype));
+  return hn::IfThenElse(hn::RebindMask(d, same), master, stored);
+}
+
+template <class D>
+HWY_INLINE hn::Vec<D> load_slot(D d, const float* slot, int64_t at) {
+  return slot != nullptr ? hn::LoadU(d, slot + at) : hn::Zero(d);
+}
+
+template <class D>
+HWY_INLINE void store_slot(D d, hn::Vec<D> value, float* slot, int64_t at) {
+  if (slot != nullptr) hn::StoreU(value, d, slot + at);
+}
+
+// The branches here and in the formulas go the same way throughout a job, and run in the shadow of
+// memory. A loop for each of their combinations would take minutes to compile.
+template <class D, class RuleScalars>
+HWY_INLINE void update_at(D d, const RuleScalars& scalars, const PreparedUpdate& job, int64_t at) {
+  const auto gradient = job.gradient_scale * load(d, job.gradient, at);
+  auto master = hn::LoadU(d, job.master + at);
+  State<hn::Vec<D>> state{load_slot(d, job.state[0], at), load_slot(d, job.state[1], at),
+                          load_slot(d, job.state[2], at)};
+  if (job.adopt_edits) master = edited(d, master, job.weights, at);
+  master = next_weight(scalars, master, gradient, state);
+  hn::StoreU(master, d, job.master + at);
+  store_slot(d, state[0], job.state[0], at);
+  store_slot(d, state[1], job.state[1], at);
+  store_slot(d, state[2], job.state[2], at);
+  if (job.weights.data != nullptr) store(d, master, job.weights, at);
+}
+
+template <class RuleScalars>
+void update_by(const RuleScalars& rule, const PreparedUpdate& shared, int64_t at, int64_t end) {
+  // No store can alias these copies, so they stay in registers.
+  const RuleScalars scalars = rule;
+  const PreparedUpdate job = shared;
+  for (; at + kLanes <= end; at += kLanes) update_at(Body(), scalars, job, at);
+  for (; at < end; ++at) update_at(Tail(), scalars, job, at);
+}
+
+void update_range(const PreparedUpdate& job, int64_t begin, int64_t end) {
+  std::visit([&](const auto& scalars) { update_by(scalars, job, begin, end); }, job.scalars);
+}
+
+// In double no square of a float overflows, underflows or is rounded.
+template <class D>
+HWY_INLINE hn::Vec<D> add_squares(D d, hn::Vec<D> sum, Input values, int64_t at) {
+  const auto value = hn::PromoteTo(d, load(hn::Rebind<float, D>(), values, at));
+  return hn::MulAdd(value, value, sum);
+}
+
+double sum_squares_range(Input values, int64_t at, int64_t end) {
+  const hn::ScalableTag<double> body;
+  const hn::CappedTag<double, 1> tail;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(body));
+  std::array sums{hn::Zero(body), hn::Zero(body), hn::Zero(body), hn::Zero(body)};
+  for (; at + 4 * lanes <= end; at += 4 * lanes) {
+    HWY_UNROLL(4)
+    for (int i = 0; i < 4; ++i) sums[i] = add_squares(body, sums[i], values, at + i * lanes);
+  }
+  auto rest = hn::Zero(tail);
+  for (; at < end; ++at) rest = add_squares(tail, rest, values, at);
+  const auto total = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  return hn::GetLane(hn::SumOfLanes(body, total)) + hn::GetLane(rest);
+}
+
+template <class D>
+HWY_INLINE void sum_at(D d, const SumJob& job, int64_t at) {
+  // Only -0 adds nothing to both zeros.
+  auto sum = hn::Set(d, job.terms.empty() ? 0.0F : -0.0F);
+  for (const Term& term : job.terms) sum = sum + term.factor * load(d, term.values, at);
+  store(d, sum, job.out, at);
+}
+
+void weighted_sum_range(const SumJob& shared, int64_t at, int64_t end) {
+  const SumJob job = shared;
+  for (; at + kLanes <= end; at += kLanes) sum_at(Body(), job, at);
+  for (; at < end; ++at) sum_at(Tail(), job, at);
+}
+
+}  // namespace tessera::kernels::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tessera::kernels::simd {
+
+HWY_EXPORT(update_range);
+HWY_EXPORT(sum_squares_range);
+HWY_EXPORT(weighted_sum_range);
+
+void update(const PreparedUpdate& job, int64_t begin, int64_t end) {
+  HWY_DYNAMIC_DISPATCH(update_range)(job, begin, end);
+}
+
+double sum_squares(const NormJob& job, int64_t begin, int64_t end) {
+  return HWY_DYNAMIC_DISPATCH(sum_squares_range)(job.values, begin, end);
+}
+
+void weighted_sum(const SumJob& job, int64_t begin, int64_t end) {
+  HWY_DYNAMIC_DISPATCH(weighted_sum_range)(job, begin, end);
+}
+
+}  // namespace tessera::kernels::simd
+#endif

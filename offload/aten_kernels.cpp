@@ -1,0 +1,97 @@
+#include "offload/aten_kernels.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/maximum.h>
+#include <ATen/ops/where.h>
+
+#include <array>
+#include <variant>
+
+#include "kernels/prepared.h"
+
+namespace tessera::offload::aten {
+namespace {
+
+// Like the kernels, these passes stay out of autograd's graph and version counters.
+using Unrecorded = at::AutoDispatchBelowADInplaceOrView;
+
+at::Tensor root(const at::Tensor& value) { return value.sqrt(); }
+at::Tensor larger(const at::Tensor& a, const at::Tensor& b) { return at::maximum(a, b); }
+at::Tensor sign_of(const at::Tensor& value) { return value.sign(); }
+
+#define TESSERA_FORMULA
+#include "kernels/formulas.h"
+#undef TESSERA_FORMULA
+
+at::Tensor flat(const at::Tensor& tensor) { return tensor.view(-1); }
+at::Tensor widened(const at::Tensor& tensor) { return flat(tensor).to(at::kFloat); }
+
+at::Tensor edited(const at::Tensor& master, const at::Tensor& weights) {
+  const at::Tensor stored = widened(weights);
+  const at::Tensor rounded = widened(master.to(weights.scalar_type()));
+  return at::where(stored.view(at::kInt) == rounded.view(at::kInt), master, stored);
+}
+
+void update_one(const TensorUpdate& job) {
+  State<at::Tensor> state;
+  for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
+    if (kernels::state_name(job.rule, slot) != nullptr) state[slot] = flat(job.state[slot]);
+  }
+  at::Tensor master = flat(job.master);
+  if (job.adopt_edits && job.weights.defined()) master = edited(master, job.weights);
+  master = std::visit(
+      [&](const auto& scalars) {
+        return next_weight(scalars, master, job.gradient_scale * widened(job.gradient), state);
+      },
+      kernels::prepare(job.rule, job.step));
+
+  flat(job.master).copy_(master);
+  for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
+    if (state[slot].defined()) flat(job.state[slot]).copy_(state[slot]);
+  }
+  if (job.weights.defined()) flat(job.weights).copy_(master);
+}
+
+void sum_one(const TensorSum& job) {
+  at::Tensor sum;
+  for (const TensorTerm& term : job.terms) {
+    const at::Tensor product = term.factor * widened(term.values);
+    sum = sum.defined() ? sum + product : product;
+  }
+  if (sum.defined()) {
+    flat(job.out).copy_(sum);
+  } else {
+    job.out.zero_();
+  }
+}
+
+}  // namespace
+
+void update(std::span<const TensorUpdate> jobs) {
+  const Unrecorded unrecorded;
+  for (const TensorUpdate& job : jobs) {
+    if (job.master.numel() > 0) update_one(job);
+  }
+}
+
+void weighted_sum(std::span<const TensorSum> jobs) {
+  const Unrecorded unrecorded;
+  for (const TensorSum& job : jobs) {
+    if (job.out.numel() > 0) sum_one(job);
+  }
+}
+
+at::Tensor sum_squares(std::span<const at::Tensor> values) {
+  const Unrecorded unrecorded;
+  const auto count = static_cast<int64_t>(values.size());
+  at::Tensor sums = at::empty({count}, values.front().options().dtype(at::kDouble));
+  for (int64_t i = 0; i < count; ++i) {
+    const at::Tensor wide = values[i].to(at::kDouble);
+    sums[i].copy_((wide * wide).sum());
+  }
+  return sums;
+}
+
+}  // namespace tessera::offload::aten

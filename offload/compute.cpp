@@ -1,0 +1,148 @@
+#include "offload/compute.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/util/StringUtil.h>
+
+#include <optional>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "offload/aten_kernels.h"
+#include "tessera/error.h"
+
+namespace tessera::offload {
+namespace {
+
+/// Checks the tensors of one call and turns them into the kernels' arguments.
+class Operands {
+ public:
+  explicit Operands(const char* operation) : operation_(operation) {}
+
+  /// That of the tensors seen so far.
+  at::Device device() const { return device_.value_or(at::kCPU); }
+
+  kernels::Input input(const char* role, const at::Tensor& tensor, int64_t numel) {
+    const kernels::Dtype dtype = check(role, tensor, numel);
+    return {tensor.const_data_ptr(), dtype};
+  }
+
+  kernels::Output output(const char* role, const at::Tensor& tensor, int64_t numel) {
+    const kernels::Dtype dtype = check(role, tensor, numel);
+    return {tensor.mutable_data_ptr(), dtype};
+  }
+
+  float* floats(const char* role, const at::Tensor& tensor, int64_t numel) {
+    const kernels::Output result = output(role, tensor, numel);
+    if (result.dtype != kernels::Dtype::fp32) {
+      refuse(role, " is ", tensor.scalar_type(), "; it must be Float");
+    }
+    return static_cast<float*>(result.data);
+  }
+
+ private:
+  template <class... Parts>
+  [[noreturn]] void refuse(const Parts&... parts) const {
+    throw Error(c10::str(operation_, ": ", parts..., "."));
+  }
+
+  kernels::Dtype check(const char* role, const at::Tensor& tensor, int64_t numel) {
+    if (!tensor.defined()) refuse(role, " is undefined; it must be a tensor");
+    if (tensor.layout() != at::kStrided || !tensor.is_contiguous()) {
+      refuse(role, " must be dense and contiguous");
+    }
+    if (tensor.numel() != numel) {
+      refuse(role, " has ", tensor.numel(), " elements; it must have ", numel);
+    }
+    if (!device_) device_ = tensor.device();
+    if (tensor.device() != *device_) {
+      refuse(role, " is on ", tensor.device(), "; it must be with the others on ", *device_);
+    }
+    switch (tensor.scalar_type()) {
+      case at::kFloat:
+        return kernels::Dtype::fp32;
+      case at::kBFloat16:
+        return kernels::Dtype::bf16;
+      case at::kHalf:
+        return kernels::Dtype::fp16;
+      default:
+        refuse(role, " is ", tensor.scalar_type(), "; it must be Float, BFloat16 or Half");
+    }
+  }
+
+  const char* operation_;
+  std::optional<at::Device> device_;
+};
+
+kernels::UpdateJob update_job(const TensorUpdate& job, Operands& operands) {
+  const int64_t numel = job.master.numel();
+  float* master = operands.floats("the master", job.master, numel);
+  kernels::UpdateJob result{.rule = job.rule,
+                            .step = job.step,
+                            .numel = numel,
+                            .gradient = operands.input("the gradient", job.gradient, numel),
+                            .gradient_scale = job.gradient_scale,
+                            .master = master,
+                            .weights = job.weights.defined()
+                                           ? operands.output("the weight", job.weights, numel)
+                                           : kernels::Output{},
+                            .adopt_edits = job.adopt_edits};
+  for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
+    if (const char* name = kernels::state_name(job.rule, slot)) {
+      result.state[slot] = operands.floats(name, job.state[slot], numel);
+    }
+  }
+  return result;
+}
+
+/// Appends the job's terms to `terms`, which must have room: the result points into it.
+kernels::SumJob sum_job(const TensorSum& job, Operands& operands,
+                        std::vector<kernels::Term>& terms) {
+  const int64_t numel = job.out.numel();
+  const kernels::Output out = operands.output("the output", job.out, numel);
+  for (const TensorTerm& term : job.terms) {
+    terms.push_back({operands.input("a term", term.values, numel), term.factor});
+  }
+  return {out, std::span(terms).last(job.terms.size()), numel};
+}
+
+}  // namespace
+
+void update(std::span<const TensorUpdate> jobs, int threads) {
+  Operands operands("update");
+  std::vector<kernels::UpdateJob> table;
+  table.reserve(jobs.size());
+  for (const TensorUpdate& job : jobs) table.push_back(update_job(job, operands));
+
+  if (operands.device().is_cpu()) return kernels::update(table, threads);
+  aten::update(jobs);
+}
+
+void weighted_sum(std::span<const TensorSum> jobs, int threads) {
+  Operands operands("weighted_sum");
+  size_t term_count = 0;
+  for (const TensorSum& job : jobs) term_count += job.terms.size();
+  std::vector<kernels::Term> terms;
+  terms.reserve(term_count);
+  std::vector<kernels::SumJob> table;
+  table.reserve(jobs.size());
+  for (const TensorSum& job : jobs) table.push_back(sum_job(job, operands, terms));
+
+  if (operands.device().is_cpu()) return kernels::weighted_sum(table, threads);
+  aten::weighted_sum(jobs);
+}
+
+at::Tensor sum_squares(std::span<const at::Tensor> values, int threads) {
+  Operands operands("sum_squares");
+  std::vector<kernels::NormJob> table;
+  table.reserve(values.size());
+  for (const at::Tensor& tensor : values) {
+    table.push_back({operands.input("a value", tensor, tensor.numel()), tensor.numel()});
+  }
+
+  if (!operands.device().is_cpu()) return aten::sum_squares(values);
+  at::Tensor sums = at::empty({std::ssize(values)}, at::kDouble);
+  kernels::sum_squares(table, {sums.mutable_data_ptr<double>(), values.size()}, threads);
+  return sums;
+}
+
+}  // namespace tessera::offload
