@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cstdint>
-#include <variant>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "engine/config/schedule.h"
@@ -131,6 +131,8 @@ struct TrainerSettings {
   std::optional<SchedulerSettings> scheduler;
   std::vector<GroupRule> groups;
   double gradient_clipping = 1;  ///< 0 is off.
+  /// Of the entry in tessera.optimizers. It or the optimizer's own `maximize` asks for ascent.
+  bool maximize = false;
 };
 
 struct FreezeRule {
