@@ -33,11 +33,15 @@ auto call_with(Fn& fn, [[maybe_unused]] const Tensors& inputs, std::index_sequen
 
 /// Returns `fn(inputs...)`, but keeps none of its activations: backward runs `fn` again, with the
 /// same random numbers and autocast state. `fn` is copied, and what it refers to must live until
-/// then. It may nest, use any parameter, and return anything.
+/// then. It may nest, use any parameter, and return any value.
+///
+/// The second run leaves the running statistics of BatchNorm and InstanceNorm as they were; other
+/// side effects happen twice. Backward throws `UsageError` if an input or a weight was changed in
+/// place since, or if `fn` does different work.
 template <class Fn, class... Inputs>
 auto checkpoint(const CheckpointOptions& options, Fn fn, const Inputs&... inputs) {
   constexpr auto kAll = std::index_sequence_for<Inputs...>();
-  std::optional<decltype(fn(inputs...))> result;
+  std::optional<std::decay_t<decltype(fn(inputs...))>> result;
   detail::checkpoint(
       options, {inputs...},
       [&](const detail::Tensors& given) { result.emplace(detail::call_with(fn, given, kAll)); },
