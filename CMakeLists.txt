@@ -8,6 +8,7 @@ list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(TesseraTargets)
 find_package(LibTorch 2.10 REQUIRED)
 find_package(Threads REQUIRED)
+include(TesseraCuda)
 
 tessera_precompile(tessera_core_pch "${PROJECT_SOURCE_DIR}/cmake/core_pch.h")
 tessera_precompile(tessera_torch_pch <torch/torch.h>)
@@ -18,6 +19,9 @@ add_subdirectory(offload)
 add_subdirectory(zero)
 add_subdirectory(engine)
 add_subdirectory(integrations)
+if(TESSERA_HAVE_CUDA)
+  target_link_libraries(tessera_offload PRIVATE tessera_cuda LibTorch::c10_cuda)
+endif()
 
 # What users link: the public headers, and a library that exports nothing else.
 get_property(_layers GLOBAL PROPERTY TESSERA_LAYERS)

@@ -10,6 +10,15 @@
 #include "offload/aten_kernels.h"
 #include "tessera/error.h"
 
+#ifdef TESSERA_CUDA
+#include <c10/core/DeviceGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <cstring>
+
+#include "kernels/cuda/cuda.h"
+#endif
+
 namespace tessera::offload {
 namespace {
 
@@ -105,6 +114,31 @@ kernels::SumJob sum_job(const TensorSum& job, Operands& operands,
   return {out, std::span(terms).last(job.terms.size()), numel};
 }
 
+#ifdef TESSERA_CUDA
+/// Calls launch(context) for the current stream of `device`, if our CUDA kernels can run there.
+template <class Launch>
+bool launch_on_gpu(at::Device device, const Launch& launch) {
+  if (!device.is_cuda()) return false;
+  const c10::DeviceGuard on_device(device);
+  if (!kernels::cuda::can_run()) return false;
+
+  // Freeing these early is safe. LibTorch reuses device memory only later in the same stream, and
+  // pinned memory only once its copy is over.
+  std::vector<at::Tensor> lent;
+  const auto allocate = [&](size_t bytes) {
+    const auto options = at::dtype(at::kByte).device(device);
+    return lent.emplace_back(at::empty({static_cast<int64_t>(bytes)}, options)).mutable_data_ptr();
+  };
+  const auto upload = [&](std::span<const std::byte> bytes) {
+    const auto staged = at::empty({std::ssize(bytes)}, at::dtype(at::kByte).pinned_memory(true));
+    std::memcpy(staged.mutable_data_ptr(), bytes.data(), bytes.size());
+    return lent.emplace_back(staged.to(device, at::kByte, /*non_blocking=*/true)).const_data_ptr();
+  };
+  launch({c10::cuda::getCurrentCUDAStream(device.index()).stream(), allocate, upload});
+  return true;
+}
+#endif
+
 }  // namespace
 
 void update(std::span<const TensorUpdate> jobs, int threads) {
@@ -114,6 +148,10 @@ void update(std::span<const TensorUpdate> jobs, int threads) {
   for (const TensorUpdate& job : jobs) table.push_back(update_job(job, operands));
 
   if (operands.device().is_cpu()) return kernels::update(table, threads);
+#ifdef TESSERA_CUDA
+  const auto launch = [&](const kernels::cuda::Context& on) { kernels::cuda::update(table, on); };
+  if (launch_on_gpu(operands.device(), launch)) return;
+#endif
   aten::update(jobs);
 }
 
@@ -128,6 +166,12 @@ void weighted_sum(std::span<const TensorSum> jobs, int threads) {
   for (const TensorSum& job : jobs) table.push_back(sum_job(job, operands, terms));
 
   if (operands.device().is_cpu()) return kernels::weighted_sum(table, threads);
+#ifdef TESSERA_CUDA
+  const auto launch = [&](const kernels::cuda::Context& on) {
+    kernels::cuda::weighted_sum(table, on);
+  };
+  if (launch_on_gpu(operands.device(), launch)) return;
+#endif
   aten::weighted_sum(jobs);
 }
 
@@ -139,10 +183,21 @@ at::Tensor sum_squares(std::span<const at::Tensor> values, int threads) {
     table.push_back({operands.input("a value", tensor, tensor.numel()), tensor.numel()});
   }
 
-  if (!operands.device().is_cpu()) return aten::sum_squares(values);
-  at::Tensor sums = at::empty({std::ssize(values)}, at::kDouble);
-  kernels::sum_squares(table, {sums.mutable_data_ptr<double>(), values.size()}, threads);
-  return sums;
+  const auto new_sums = [&] {
+    return at::empty({std::ssize(values)}, at::dtype(at::kDouble).device(operands.device()));
+  };
+  at::Tensor sums;
+  if (operands.device().is_cpu()) {
+    sums = new_sums();
+    kernels::sum_squares(table, {sums.mutable_data_ptr<double>(), values.size()}, threads);
+  }
+#ifdef TESSERA_CUDA
+  launch_on_gpu(operands.device(), [&](const kernels::cuda::Context& on) {
+    sums = new_sums();
+    kernels::cuda::sum_squares(table, sums.mutable_data_ptr<double>(), on);
+  });
+#endif
+  return sums.defined() ? sums : aten::sum_squares(values);
 }
 
 }  // namespace tessera::offload

@@ -4,10 +4,23 @@ tessera_target(kernels_reference LIBRARY SOURCES reference.cpp)
 
 tessera_test(kernels_test SOURCES backends.cpp sums_test.cpp update_test.cpp
              LINK kernels_reference tessera_kernels hwy::hwy)
+if(TESSERA_HAVE_CUDA)
+  target_sources(kernels_test PRIVATE cuda_backends.cpp cuda_test.cpp)
+  target_link_libraries(kernels_test PRIVATE tessera_cuda CUDA::cudart_static)
+  # The simulated grid computes as a GPU does, and like one it stops at a misaligned vector.
+  target_compile_options(kernels_test PRIVATE -ffp-contract=off -fsanitize=alignment
+                                              -fsanitize-undefined-trap-on-error)
+endif()
 
-tessera_test(compute_test PCH torch
-             SOURCES compute_test.cpp ../../offload/compute.cpp ../../offload/aten_kernels.cpp
-             LINK kernels_reference tessera_kernels)
+tessera_test(compute_test PCH torch SOURCES compute_test.cpp
+             LINK kernels_reference tessera_offload LibTorch::all)
+
+# The same tests again by name, so that ctest's summary says when they could not run.
+foreach(program kernels_test compute_test)
+  add_test(NAME ${program}_gpu COMMAND ${program} --gtest_filter=*Gpu)
+  set_tests_properties(${program}_gpu PROPERTIES TIMEOUT 600
+                       SKIP_REGULAR_EXPRESSION "no GPU;built without CUDA")
+endforeach()
 
 tessera_target(bench_kernels PROGRAM SOURCES bench_kernels.cpp
                LINK tessera_kernels benchmark::benchmark)

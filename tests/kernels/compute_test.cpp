@@ -4,7 +4,10 @@
 #include <gtest/gtest.h>
 #include <torch/torch.h>
 
+#include <algorithm>
 #include <memory>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "offload/aten_kernels.h"
@@ -67,24 +70,70 @@ TensorUpdate first_update(const kernels::Rule& rule, const at::Tensor& start) {
 
 double gap(const at::Tensor& a, const at::Tensor& b) { return (a - b).abs().max().item<double>(); }
 
-/// Runs each test through the entry, which takes the SIMD path on the CPU, and through ATen.
-class Paths : public testing::TestWithParam<bool> {
- protected:
-  void SetUp() override { torch::manual_seed(5); }
+/// Points each tensor of a job at a copy on the GPU, and copies them back when it ends.
+class OnGpu {
+ public:
+  ~OnGpu() {
+    for (const auto& [host, gpu] : copies_) host.variable_data().copy_(gpu);
+  }
+  void move(at::Tensor& tensor) {
+    if (!tensor.defined()) return;
+    const auto copy =
+        std::ranges::find_if(copies_, [&](auto& c) { return c.first.is_same(tensor); });
+    tensor = copy != copies_.end() ? copy->second
+                                   : copies_.emplace_back(tensor, tensor.detach().cuda()).second;
+  }
+  void move(TensorUpdate& job) {
+    for (at::Tensor* tensor : {&job.gradient, &job.master, &job.weights}) move(*tensor);
+    for (at::Tensor& slot : job.state) move(slot);
+  }
+  void move(TensorSum& job) {
+    move(job.out);
+    for (TensorTerm& term : job.terms) move(term.values);
+  }
 
-  static void run(const TensorUpdate& job) {
-    GetParam() ? aten::update({&job, 1}) : update({&job, 1}, 2);
+ private:
+  std::vector<std::pair<at::Tensor, at::Tensor>> copies_;
+};
+
+/// Runs each test through the entry, on the CPU and on a GPU, and through ATen.
+class Paths : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (GetParam() == "Gpu" && !torch::cuda::is_available()) GTEST_SKIP() << "no GPU";
+    torch::manual_seed(5);
   }
-  static void run(const TensorSum& job) {
-    GetParam() ? aten::weighted_sum({&job, 1}) : weighted_sum({&job, 1}, 2);
+
+  static void run(const TensorUpdate& job) { run_all(std::vector{job}); }
+  static void run(const TensorSum& job) { run_all(std::vector{job}); }
+
+  static void run_all(std::vector<TensorUpdate> jobs) {
+    const auto moved = place(jobs);
+    GetParam() == "Aten" ? aten::update(jobs) : update(jobs, 2);
   }
-  static at::Tensor squares(const std::vector<at::Tensor>& values) {
-    return GetParam() ? aten::sum_squares(values) : sum_squares(values, 2);
+  static void run_all(std::vector<TensorSum> jobs) {
+    const auto moved = place(jobs);
+    GetParam() == "Aten" ? aten::weighted_sum(jobs) : weighted_sum(jobs, 2);
+  }
+  static at::Tensor squares(std::vector<at::Tensor> values) {
+    const auto moved = place(values);
+    const at::Tensor sums =
+        GetParam() == "Aten" ? aten::sum_squares(values) : sum_squares(values, 2);
+    EXPECT_EQ(sums.device(), values[0].device());
+    return sums.cpu();
+  }
+
+ private:
+  static std::unique_ptr<OnGpu> place(auto& jobs) {
+    if (GetParam() != "Gpu") return nullptr;
+    auto gpu = std::make_unique<OnGpu>();
+    for (auto& job : jobs) gpu->move(job);
+    return gpu;
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, Paths, testing::Bool(),
-                         [](const auto& path) { return path.param ? "Aten" : "Simd"; });
+INSTANTIATE_TEST_SUITE_P(, Paths, testing::Values("Simd", "Aten", "Gpu"),
+                         [](const auto& path) { return path.param; });
 
 TEST_P(Paths, UpdateFollowsLibTorchsOptimizers) {
   int compared = 0;
@@ -157,6 +206,34 @@ TEST_P(Paths, SumSquaresGivesOneDoublePerTensor) {
   const at::Tensor sums = squares({at::full({2, 2}, 0x1p100, at::kFloat), at::empty({0}),
                                    at::full({}, 300, at::kHalf), at::ones({999}, at::kBFloat16)});
   EXPECT_TRUE(sums.equal(at::tensor({0x1p202, 0.0, 90000.0, 999.0}, at::kDouble))) << sums;
+}
+
+TEST_P(Paths, TakesATableTooLongForALaunchsArguments) {
+  constexpr int64_t kJobs = 500;
+  std::vector<TensorUpdate> updates;
+  std::vector<TensorSum> sums;
+  std::vector<at::Tensor> outs;
+  for (int64_t i = 0; i < kJobs; ++i) {
+    updates.push_back(first_update(kernels::Sgd{.lr = 1}, at::full({9}, i + 1, at::kFloat)));
+    sums.push_back({outs.emplace_back(at::empty({9})), {{updates.back().master, 2}}});
+  }
+  run_all(updates);
+  run_all(sums);
+  EXPECT_TRUE(squares(outs).equal(36 * at::arange(kJobs, at::kDouble).square()));
+}
+
+TEST(Compute, FollowsTheOrderOfTheCurrentStreamOnAGpu) {
+  if (!torch::cuda::is_available()) GTEST_SKIP() << "no GPU";
+  const at::Device gpu(at::kCUDA, 0);
+  const c10::StreamGuard side(c10::impl::VirtualGuardImpl(at::kCUDA).getNewStream(gpu));
+  TensorUpdate job = first_update(kernels::Sgd{.lr = 1}, at::zeros({1 << 26}, gpu));
+  for (int round = 0; round < 2; ++round) {  // The first loads the kernels, which may wait.
+    job.master.zero_();
+    for (int i = 0; i < 100; ++i) job.master.add_(1);
+    update({&job, 1}, 1);
+    weighted_sum(std::array{TensorSum{job.master, {{job.master, 2}}}}, 1);
+    EXPECT_EQ(sum_squares({&job.master, 1}, 1).item<double>(), 198.0 * 198 * (1 << 26));
+  }
 }
 
 TEST(Compute, AnotherDeviceTakesTheAtenPathAndIsNeverReadBack) {

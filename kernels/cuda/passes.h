@@ -1,0 +1,185 @@
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <variant>
+
+#include "kernels/cuda/packs.h"
+#include "kernels/cuda/table.h"
+#include "kernels/prepared.h"
+
+// What one block of a grid does in each pass. A Block, real or simulated, has
+//   index()              its place in the grid;
+//   each(work)           calls work(thread) on each of its threads;
+//   sum(work)            the same, and gives all threads the sum of the results, in a fixed order;
+//   write(to, value)     one store for the whole block;
+//   arrive(counter)      adds 1 and returns the new count. What blocks wrote before they arrived
+//                        can be read after, through a volatile pointer.
+namespace tessera::kernels::cuda {
+
+TESSERA_DEVICE float root(float value) { return sqrtf(value); }
+TESSERA_DEVICE float larger(float a, float b) { return a > b ? a : b; }
+TESSERA_DEVICE float sign_of(float value) { return value > 0 ? 1.0F : value < 0 ? -1.0F : 0.0F; }
+
+#define TESSERA_FORMULA TESSERA_DEVICE
+#include "kernels/formulas.h"
+#undef TESSERA_FORMULA
+
+/// A Table, wherever its bytes are now.
+struct TableView {
+  const std::byte* bytes;
+  int64_t jobs;
+};
+
+/// A block's part of its job.
+template <class Job>
+class Share {
+ public:
+  TESSERA_DEVICE Share(TableView table, int64_t block) {
+    const auto* entries = reinterpret_cast<const Entry<Job>*>(table.bytes);
+    for (int64_t end = table.jobs; end - index_ > 1;) {
+      const int64_t middle = (index_ + end) / 2;
+      if (entries[middle].first_block <= block) {
+        index_ = middle;
+      } else {
+        end = middle;
+      }
+    }
+    entry_ = entries + index_;
+    const int64_t first_pack = (block - entry_->first_block) * kRounds * kBlockThreads;
+    begin_ = first_pack * kPackNumel - entry_->shift;
+    numel_ = entry_->job.numel;
+  }
+
+  TESSERA_DEVICE int64_t job_index() const { return index_; }
+  TESSERA_DEVICE const Entry<Job>& entry() const { return *entry_; }
+
+  /// Calls work(pack) for each pack of one thread.
+  template <class Work>
+  TESSERA_DEVICE void for_packs(int thread, const Work& work) const {
+    for (int round = 0; round < kRounds; ++round) {
+      const int64_t start = begin_ + (round * kBlockThreads + thread) * kPackNumel;
+      const int64_t at = start > 0 ? start : 0;
+      const int64_t end = start + kPackNumel < numel_ ? start + kPackNumel : numel_;
+      if (at >= end) return;
+      work(Pack{at, static_cast<int>(end - at)});
+    }
+  }
+
+ private:
+  int64_t index_ = 0;
+  const Entry<Job>* entry_;
+  int64_t begin_;
+  int64_t numel_;
+};
+
+/// std::visit, which device code cannot call.
+template <size_t Index = 0, class Work>
+TESSERA_DEVICE void visit_rule(const Scalars& scalars, const Work& work) {
+  if (const auto* held = std::get_if<Index>(&scalars)) return work(*held);
+  if constexpr (Index + 1 < std::variant_size_v<Scalars>) visit_rule<Index + 1>(scalars, work);
+}
+
+TESSERA_DEVICE void adopt_edits(Floats& master, Output weights, Pack pack) {
+  const Floats stored = load({weights.data, weights.dtype}, pack);
+  const Floats rounded = round_to(master, weights.dtype);
+  TESSERA_UNROLL
+  for (int i = 0; i < kPackNumel; ++i) {
+    const bool same_sign = copysignf(1, stored.lane[i]) == copysignf(1, rounded.lane[i]);
+    if (stored.lane[i] != rounded.lane[i] || !same_sign) master.lane[i] = stored.lane[i];
+  }
+}
+
+TESSERA_DEVICE void update_pack(const PreparedUpdate& job, Pack pack) {
+  Floats master = load_lanes(job.master, pack);
+  State<Floats> slots{};
+  TESSERA_UNROLL
+  for (int slot = 0; slot < kStateSlots; ++slot) {
+    if (job.state[slot] != nullptr) slots[slot] = load_lanes(job.state[slot], pack);
+  }
+  const Floats gradient = load(job.gradient, pack);
+  if (job.adopt_edits) adopt_edits(master, job.weights, pack);
+
+  visit_rule(job.scalars, [&](const auto& scalars) {
+    TESSERA_UNROLL
+    for (int i = 0; i < kPackNumel; ++i) {
+      State<float> state{slots[0].lane[i], slots[1].lane[i], slots[2].lane[i]};
+      master.lane[i] =
+          next_weight(scalars, master.lane[i], job.gradient_scale * gradient.lane[i], state);
+      TESSERA_UNROLL
+      for (int slot = 0; slot < kStateSlots; ++slot) slots[slot].lane[i] = state[slot];
+    }
+  });
+
+  store_lanes(master, job.master, pack);
+  TESSERA_UNROLL
+  for (int slot = 0; slot < kStateSlots; ++slot) {
+    if (job.state[slot] != nullptr) store_lanes(slots[slot], job.state[slot], pack);
+  }
+  if (job.weights.data != nullptr) store(master, job.weights, pack);
+}
+
+struct UpdatePass {
+  template <class Block>
+  TESSERA_DEVICE void operator()(TableView table, const Block& block) const {
+    const Share<PreparedUpdate> share(table, block.index());
+    block.each([&](int thread) {
+      share.for_packs(thread, [&](Pack pack) { update_pack(share.entry().job, pack); });
+    });
+  }
+};
+
+struct WeightedSumPass {
+  template <class Block>
+  TESSERA_DEVICE void operator()(TableView table, const Block& block) const {
+    const Share<TabledSum> share(table, block.index());
+    const TabledSum job = share.entry().job;
+    const auto* terms = reinterpret_cast<const Term*>(table.bytes + job.terms_offset);
+    const float zero = job.term_count == 0 ? 0.0F : -0.0F;  // Only -0 adds nothing to both zeros.
+    block.each([&](int thread) {
+      share.for_packs(thread, [&](Pack pack) {
+        Floats sum{{zero, zero, zero, zero}};
+        for (size_t t = 0; t < job.term_count; ++t) {
+          const Floats values = load(terms[t].values, pack);
+          TESSERA_UNROLL
+          for (int i = 0; i < kPackNumel; ++i) sum.lane[i] += terms[t].factor * values.lane[i];
+        }
+        store(sum, job.out, pack);
+      });
+    });
+  }
+};
+
+/// Each block leaves its own sum, and the last of a job to arrive adds them up in their order.
+struct SumSquaresPass {
+  double* sums;        ///< One per job.
+  double* block_sums;  ///< One per block.
+  unsigned* arrivals;  ///< One per job, zero at the start.
+
+  template <class Block>
+  TESSERA_DEVICE void operator()(TableView table, const Block& block) const {
+    const Share<NormJob> share(table, block.index());
+    const Entry<NormJob> entry = share.entry();
+    const double own = block.sum([&](int thread) {
+      double sum = 0;
+      share.for_packs(thread, [&](Pack pack) {
+        for (const double value : load(entry.job.values, pack).lane) sum += value * value;
+      });
+      return sum;
+    });
+    block.write(block_sums + block.index(), own);
+    if (block.arrive(arrivals + share.job_index()) != entry.blocks) return;
+
+    const volatile double* parts = block_sums + entry.first_block;
+    const double total = block.sum([&](int thread) {
+      double sum = 0;
+      for (int64_t i = thread; i < entry.blocks; i += kBlockThreads) sum += parts[i];
+      return sum;
+    });
+    block.write(sums + share.job_index(), total);
+  }
+};
+
+}  // namespace tessera::kernels::cuda

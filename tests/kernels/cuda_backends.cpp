@@ -1,0 +1,115 @@
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+#include <vector>
+
+#include "kernels/cuda/cuda.h"
+#include "kernels/cuda/passes.h"
+#include "tests/kernels/backends.h"
+
+namespace tessera::kernels {
+namespace {
+
+/// The Block of passes.h, with its threads run one after another.
+struct SimulatedBlock {
+  int64_t place;
+
+  int64_t index() const { return place; }
+  static void each(const auto& work) {
+    for (int thread = 0; thread < cuda::kBlockThreads; ++thread) work(thread);
+  }
+  static double sum(const auto& work) {
+    double total = 0;
+    each([&](int thread) { total += work(thread); });
+    return total;
+  }
+  static void write(double* to, double value) { *to = value; }
+  static unsigned arrive(unsigned* counter) { return ++*counter; }
+};
+
+/// Like a GPU, it runs the blocks in any order. The number of threads chooses which.
+void run_grid(const cuda::Table& table, const auto& pass, int threads) {
+  std::vector<int64_t> order(table.blocks);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), std::mt19937(threads));
+  const std::vector<std::byte> uploaded = table.bytes;
+  for (const int64_t place : order) pass({uploaded.data(), table.jobs}, SimulatedBlock{place});
+}
+
+Backend simulated_grid() {
+  return {
+      .name = "SimulatedGrid",
+      .update = [](auto jobs,
+                   int threads) { run_grid(cuda::tabulate(jobs), cuda::UpdatePass(), threads); },
+      .sum_squares =
+          [](auto jobs, std::span<double> sums, int threads) {
+            const cuda::Table table = cuda::tabulate(jobs);
+            std::vector<double> block_sums(table.blocks, std::nan(""));
+            std::vector<unsigned> arrivals(table.jobs);
+            run_grid(table, cuda::SumSquaresPass{sums.data(), block_sums.data(), arrivals.data()},
+                     threads);
+          },
+      .weighted_sum =
+          [](auto jobs, int threads) {
+            run_grid(cuda::tabulate(jobs), cuda::WeightedSumPass(), threads);
+          }};
+}
+
+void require_success(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+}
+
+std::shared_ptr<std::byte[]> managed_memory(size_t bytes) {
+  std::byte* memory = nullptr;
+  require_success(cudaMallocManaged(&memory, std::max<size_t>(bytes, 1)));
+  std::fill_n(memory, bytes, std::byte{0xff});
+  return {memory, cudaFree};
+}
+
+/// Calls launch(context) with a new stream, and waits for that stream alone.
+void run_on_gpu(const auto& launch) {
+  cudaStream_t stream = nullptr;
+  require_success(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  std::vector<std::shared_ptr<std::byte[]>> lent;
+  const auto allocate = [&](size_t bytes) {
+    return lent.emplace_back(managed_memory(bytes)).get();
+  };
+  launch(cuda::Context{stream, allocate, [&](std::span<const std::byte> bytes) {
+                         std::byte* copy = allocate(bytes.size());
+                         std::copy(bytes.begin(), bytes.end(), copy);
+                         return copy;
+                       }});
+  require_success(cudaStreamSynchronize(stream));
+  require_success(cudaStreamDestroy(stream));
+}
+
+Backend gpu() {
+  return {.name = "Gpu",
+          .select = [] { return cuda::can_run() ? "" : "no GPU that can run these kernels"; },
+          .allocate = managed_memory,
+          .update =
+              [](auto jobs, int /*threads*/) {
+                run_on_gpu([&](const auto& context) { cuda::update(jobs, context); });
+              },
+          .sum_squares =
+              [](auto jobs, std::span<double> sums, int /*threads*/) {
+                const auto memory = managed_memory(sums.size_bytes());
+                auto* results = reinterpret_cast<double*>(memory.get());
+                run_on_gpu([&](const auto& context) { cuda::sum_squares(jobs, results, context); });
+                std::copy_n(results, sums.size(), sums.begin());
+              },
+          .weighted_sum =
+              [](auto jobs, int /*threads*/) {
+                run_on_gpu([&](const auto& context) { cuda::weighted_sum(jobs, context); });
+              }};
+}
+
+}  // namespace
+
+std::vector<Backend> cuda_backends() { return {simulated_grid(), gpu()}; }
+
+}  // namespace tessera::kernels
