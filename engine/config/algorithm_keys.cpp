@@ -100,35 +100,52 @@ std::vector<Key> deepspeed_schedulers() {
           .at_most(1e15)
           .otherwise(-1)};
   const std::vector<Key> warmup = {
-      steps("warmup_num_steps").otherwise(1000),
-      text("warmup_type").among({{"log"}, {"linear"}}).otherwise("log")};
+      steps("warmup_num_steps", "The length of the rise; 1 counts as 2.").otherwise(1000),
+      text("warmup_type", "After n updates the rise is ln n / ln steps, or (n - 1) / steps.")
+          .among({{"log"}, {"linear"}})
+          .otherwise("log")};
   const std::vector<Key> bounds = {
-      rates("warmup_min_lr").otherwise(0),
+      rates("warmup_min_lr", "The rate of the first two updates.").otherwise(0),
       rates("warmup_max_lr", "The peak. Unset, each group's own rate.")};
-  const std::vector<Key> total = {integer("total_num_steps").at_least(0).needed()};
+  const std::vector<Key> total = {
+      integer("total_num_steps", "Where the fall ends, warm-up included.").at_least(0).needed()};
   return {
       variant("WarmupLR", "Rises, then stays.", {bounds, warmup, start}),
       variant("WarmupDecayLR", "Rises, then falls in a line to `warmup_min_lr`.",
               {total, bounds, warmup, start}),
+      variant("WarmupCosineLR", "Rises to each group's own rate, then falls along a cosine.",
+              {total,
+               {amount("warmup_min_ratio", 0, "The first rate, as a share of the peak."),
+                amount("cos_min_ratio", 1e-4, "The last rate, as a share of the peak.")},
+               warmup,
+               start}),
+      variant("LRRangeTest", "Rises without end.",
+              {{rates("lr_range_test_min_lr", "The first rate.").otherwise(1e-3),
+                steps("lr_range_test_step_size", "Updates in one interval.").otherwise(2000),
+                number("lr_range_test_step_rate", "Each interval adds this times the first rate.")
+                    .otherwise(1),
+                flag("lr_range_test_staircase", false, "Rises only when an interval ends.")},
+               start}),
       variant(
-          "WarmupCosineLR", "Rises to each group's own rate, then falls along a cosine.",
-          {total, {amount("warmup_min_ratio", 0), amount("cos_min_ratio", 1e-4)}, warmup, start}),
-      variant(
-          "LRRangeTest", "Rises without end.",
-          {{rates("lr_range_test_min_lr").otherwise(1e-3),
-            steps("lr_range_test_step_size").otherwise(2000),
-            number("lr_range_test_step_rate").otherwise(1), flag("lr_range_test_staircase", false)},
-           start}),
-      variant("OneCycle", "Rises, falls, then decays, while the first beta does the opposite.",
-              {{rates("cycle_min_lr").needed(), rates("cycle_max_lr").needed(),
-                number("cycle_first_step_size").above(0).otherwise(2000),
-                number("cycle_second_step_size", "Unset, as the first.").at_least(0),
-                integer("cycle_first_stair_count").at_least(0).otherwise(0),
-                integer("cycle_second_stair_count", "Unset, as the first.").at_least(0),
-                amount("decay_step_size", 0), amount("decay_lr_rate", 0),
-                flag("cycle_momentum", true), rates("cycle_min_mom").otherwise(0.8),
-                rates("cycle_max_mom").otherwise(0.9), number("decay_mom_rate").otherwise(0)},
-               start})};
+          "OneCycle", "Rises, falls, then decays, while the first beta does the opposite.",
+          {{rates("cycle_min_lr", "The rate at both ends of the cycle.").needed(),
+            rates("cycle_max_lr", "The rate at its peak.").needed(),
+            number("cycle_first_step_size", "Updates in the rise.").above(0).otherwise(2000),
+            number("cycle_second_step_size", "Updates in the fall. Unset, as the rise.")
+                .at_least(0),
+            integer("cycle_first_stair_count", "Stairs in the rise; 0 is a line.")
+                .at_least(0)
+                .otherwise(0),
+            integer("cycle_second_stair_count", "Stairs in the fall. Unset, as the rise.")
+                .at_least(0),
+            amount("decay_step_size", 0, "Updates in one interval after the cycle; 0 is no decay."),
+            amount("decay_lr_rate", 0, "Divides the rate by 1 + this times the intervals."),
+            flag("cycle_momentum", true, "Whether the first beta cycles too."),
+            rates("cycle_min_mom", "The first beta at the peak.").below(1).otherwise(0.8),
+            rates("cycle_max_mom", "The first beta at both ends.").below(1).otherwise(0.9),
+            number("decay_mom_rate", "Multiplies it by 1 + this times the intervals.")
+                .otherwise(0)},
+           start})};
 }
 
 Key torch_scheduler(const char* name, const std::vector<Key>& own) {

@@ -11,6 +11,8 @@ constexpr const char* kGlobal = "train_batch_size";
 constexpr const char* kMicro = "train_micro_batch_size_per_gpu";
 constexpr const char* kAccumulation = "gradient_accumulation_steps";
 
+int64_t largest_batch() { return static_cast<int64_t>(root_key().child(kGlobal)->upper->value); }
+
 /// Fills in the zeros as DeepSpeed does, rounding down.
 void complete(BatchSettings& batch, int64_t ranks) {
   const auto share = [&](int64_t parts) {
@@ -18,9 +20,8 @@ void complete(BatchSettings& batch, int64_t ranks) {
   };
   if (batch.accumulation == 0) batch.accumulation = batch.micro > 0 ? share(batch.micro) : 1;
   if (batch.micro == 0) batch.micro = share(batch.accumulation);
-  if (batch.global == 0) {
-    const auto limit = static_cast<int64_t>(root_key().child(kGlobal)->upper->value);
-    batch.global = std::min(std::min(batch.micro * batch.accumulation, limit + 1) * ranks, limit);
+  if (batch.global == 0) {  // Capped on the way, against overflow.
+    batch.global = std::min(batch.micro * batch.accumulation, largest_batch() + 1) * ranks;
   }
 }
 
@@ -61,15 +62,33 @@ BatchSettings resolve_batch(const Cursor& root, const ResolveOptions& options, N
     }
     return batch;
   }
-  if (batch.global % ranks != 0 || batch.global / ranks != batch.micro * batch.accumulation) {
+  if (batch.global > largest_batch()) {
+    findings.error(micro, "makes " + std::string(kGlobal) + " larger than " +
+                              std::to_string(largest_batch()) + "; lower it or " + kAccumulation);
+  } else if (batch.global % ranks != 0 ||
+             batch.global / ranks != batch.micro * batch.accumulation) {
     findings.error(global.present() ? global : micro, misfit(root, batch, ranks));
   }
   const bool open = accumulation.node().is_guess && !(global.present() && micro.present());
   if (open && options.allow_auto) return batch;
-  resolved.put(kGlobal, {batch.global});
-  resolved.put(kMicro, {batch.micro});
-  resolved.put(kAccumulation, {batch.accumulation});
+  Node sizes = Node::object();
+  sizes.put(kGlobal, {batch.global});
+  sizes.put(kMicro, {batch.micro});
+  sizes.put(kAccumulation, {batch.accumulation});
+  for (const Node& size : sizes.items) resolved.erase(size.key);
+  resolved.items.insert(resolved.items.begin(), sizes.items.begin(), sizes.items.end());
   return batch;
+}
+
+int implied_ranks(const Cursor& root) {
+  int64_t rest = root[kGlobal].integer();
+  if (rest < 1 || rest > largest_batch()) return 1;
+  for (const char* name : {kMicro, kAccumulation}) {
+    const int64_t factor = root[name].integer();
+    if (factor < 1 || rest % factor != 0) return 1;
+    rest /= factor;
+  }
+  return static_cast<int>(rest);
 }
 
 }  // namespace tessera::config

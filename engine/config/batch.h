@@ -10,4 +10,7 @@ namespace tessera::config {
 BatchSettings resolve_batch(const Cursor& root, const ResolveOptions& options, Node& resolved,
                             Findings& findings);
 
+/// The only number of ranks that the batch sizes of an unvalidated config fit, or else 1.
+int implied_ranks(const Cursor& root);
+
 }  // namespace tessera::config

@@ -74,8 +74,10 @@ class Parser {
   std::string_view take(size_t count) {
     const std::string_view taken = rest_.substr(0, count);
     rest_.remove_prefix(taken.size());
-    if (here_.line > 0)
-      here_.line += static_cast<int>(std::count(taken.begin(), taken.end(), '\n'));
+    for (const char c : taken) {
+      if (c == '\n' && here_.line > 0) ++here_.line;
+      column_ = c == '\n' ? 0 : column_ + 1;
+    }
     return taken;
   }
 
@@ -224,8 +226,7 @@ class Parser {
 
   /// Each line loses its indentation up to the column of the opening quotes.
   std::string multiline_string() {
-    const size_t offset = text_.size() - rest_.size();
-    const size_t column = offset - (text_.rfind('\n', offset) + 1);
+    const size_t column = column_;
     const size_t end = rest_.find("'''", 3);
     if (end == std::string_view::npos) fail("this string is never closed with '''");
     std::string text;
@@ -252,8 +253,8 @@ class Parser {
   static constexpr std::string_view kEscaped = "\"'\\/\b\f\n\r\t";
 
   std::string_view rest_;
-  const std::string_view text_ = rest_;
   Origin here_;
+  size_t column_ = 0;
   std::string path_;
   size_t depth_ = 0;
   size_t values_ = 0;
@@ -276,6 +277,8 @@ Node parse_document(std::string_view bytes, const Origin& source) {
 Node parse_argument(std::string_view text, std::string_view path) {
   text = trim(text);
   if (!text.empty() && one_of(text[0], "{[\"'")) return Parser(text, {}, path).whole_value();
+  if (!is_utf8(text))
+    throw ConfigError(locate({}, path, "cannot be set to text that is not UTF-8"));
   return literal(text).value_or(Node{std::string(text)});
 }
 

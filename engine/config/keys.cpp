@@ -9,6 +9,11 @@ Key batch_size(const char* name, const char* help) {
   return integer(name, help).at_least(1).at_most(1e9).tuning();
 }
 
+/// Of buffers, requests or threads.
+Key small_count(const char* name, const char* help, int least, int fallback) {
+  return integer(name, help).at_least(least).at_most(1e6).otherwise(fallback).tuning();
+}
+
 Key element_count(const char* name, const char* help = "") {
   return integer(name, help).at_least(0).tuning();
 }
@@ -72,7 +77,7 @@ Key offload(const char* name, const char* help, int buffers, const std::vector<K
       {text("device", "Where it rests.").among({{"none"}, {"cpu"}, {"nvme"}}).otherwise("none"),
        text("nvme_path", "The folder for swap files."),
        flag("pin_memory", true, "Locks host buffers in memory.").tuning(),
-       integer("buffer_count", "Buffers for transfers.").at_least(0).otherwise(buffers).tuning()});
+       small_count("buffer_count", "Buffers for transfers.", 0, buffers)});
   declared.children.insert(declared.children.end(), own.begin(), own.end());
   return declared.strict().tuning();
 }
@@ -85,7 +90,8 @@ Key zero_key() {
            .at_least(0)
            .at_most(3)
            .otherwise(0),
-       offload("offload_optimizer", "Offload of masters and optimizer state, from stage 1.", 4,
+       offload("offload_optimizer",
+               "Offload of masters and optimizer state, from stage 1. Formerly `cpu_offload`.", 4,
                {number("ratio", "The share that is offloaded.")
                     .at_least(0)
                     .at_most(1)
@@ -94,7 +100,7 @@ Key zero_key() {
                 flag("pipeline_read", false).harmless(), flag("pipeline_write", false).harmless(),
                 flag("fast_init", false).harmless(), flag("super_offload", false).idle(),
                 number("cpuadam_cores_perc").otherwise(0.8).idle()}),
-       offload("offload_param", "Offload of weights, at stage 3.", 5,
+       offload("offload_param", "Offload of weights, at stage 3. Formerly `cpu_offload_param`.", 5,
                {element_count("buffer_size", "The size of one buffer."),
                 element_count("max_in_cpu").otherwise(1'000'000'000).idle()}),
        flag("overlap_comm", true, "Communicates while computing.").tuning(),
@@ -143,12 +149,8 @@ Key aio_key() {
   return section(
       "aio", "Reading and writing the swap files of NVMe offload.",
       {integer("block_size", "Bytes in one request.").at_least(1).otherwise(1 << 20).tuning(),
-       integer("queue_depth", "Requests in flight.").at_least(1).otherwise(8).tuning(),
-       integer("intra_op_parallelism", "Threads.")
-           .also({"thread_count"})
-           .at_least(1)
-           .otherwise(1)
-           .tuning(),
+       small_count("queue_depth", "Requests in flight.", 1, 8),
+       small_count("intra_op_parallelism", "Threads.", 1, 1).also({"thread_count"}),
        flag("single_submit", false, "Submits requests one by one.").tuning(),
        flag("overlap_events", true, "Submits more before earlier ones complete.").tuning(),
        flag("use_gds", false).idle()});

@@ -95,8 +95,8 @@ class SettingsReader {
   LossScaleSettings loss_scale(const Cursor& fp16) {
     if (const double fixed = fp16["loss_scale"].number(); fixed > 0) return {.initial = fixed};
     for (const char* name : {"loss_scale_window", "min_loss_scale"}) {
-      if (fp16[name].number() <= 0)
-        findings_.error(fp16[name], "must be above 0 for a dynamic scale");
+      const Cursor at = fp16[name];
+      if (at.number() <= 0) findings_.error(at, "must be above 0 for a dynamic scale");
     }
     return {.initial = std::exp2(fp16["initial_scale_power"].number()),
             .dynamic = true,
@@ -212,8 +212,9 @@ class SettingsReader {
 
 void collect_differences(const Cursor& a, const Cursor& b, std::vector<std::string>& out) {
   if (a.node().is<Node::Object>() && b.node().is<Node::Object>()) {
-    for (const Node& member : a.node().items)
+    for (const Node& member : a.node().items) {
       collect_differences(a[member.key], b[member.key], out);
+    }
     for (const Node& member : b.node().items) {
       if (!a.node().find(member.key)) collect_differences(a[member.key], b[member.key], out);
     }

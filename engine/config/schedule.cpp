@@ -45,8 +45,8 @@ double rate_of(const Warmup& s, int64_t n, const ScheduledGroup& group) {
 }
 
 double rate_of(const WarmupCosine& s, int64_t n, const ScheduledGroup& group) {
-  if (const auto share = ramp_share(s.ramp, n))
-    return group.base * between(s.start_ratio, 1, *share);
+  const auto share = ramp_share(s.ramp, n);
+  if (share) return group.base * between(s.start_ratio, 1, *share);
   const double progress = ratio(n - s.ramp.steps, steps_after(s.ramp, s.total_steps));
   return group.base * between(s.end_ratio, 1, half_cosine(std::min(1.0, progress)));
 }

@@ -9,6 +9,9 @@
 namespace tessera::config {
 namespace {
 
+/// Listed for one section. More than this means the wrong file rather than typos.
+constexpr size_t kMaxUnknownKeys = 20;
+
 bool listed(const std::vector<std::string>& names, std::string_view name) {
   return std::find(names.begin(), names.end(), name) != names.end();
 }
@@ -42,6 +45,12 @@ std::string misfit_text(const Key& key, const Node& given) {
          (swallowed ? " (a string without quotes runs to the end of its line)" : "");
 }
 
+bool switched_off(const Key& section, const Cursor& at) {
+  const Cursor enabled = at["enabled"];
+  return section.child("enabled") != nullptr &&
+         (!enabled.present() || enabled.node().to_bool() == false);
+}
+
 Node placed(Node node, const Cursor& at) {
   node.origin = at.origin();
   return node;
@@ -56,12 +65,15 @@ class Validator {
   /// `owner` names the optimizer that the section belongs to.
   Node section(const Key& key, const Cursor& at, const std::string& owner) {
     Node out = placed(Node::object(), at);
-    for (const Cursor& member : at.items()) {
-      if (key.child(member.node().key) != nullptr || key.unknown == Unknown::ignored) continue;
-      complain(key.unknown == Unknown::error, member, unknown_key_text(key, member.node().key));
-    }
+    if (key.unknown != Unknown::ignored) report_unknown_keys(key, at);
+    const bool off = switched_off(key, at);
     for (const Key& child : key.children) {
-      Node value = member(child, spelled(child, at), key.unknown == Unknown::error, owner);
+      const Cursor place = spelled(child, at);
+      const bool strict = key.unknown == Unknown::error;
+      // Nothing in a section that is off changes the maths, so an "auto" there needs no value.
+      Node value = off && child.effect == Effect::maths
+                       ? member(child.tuning(), place, strict, owner)
+                       : member(child, place, strict, owner);
       if (!value.is_null() || value.is_guess) out.put(child.name, std::move(value));
     }
     return out;
@@ -70,6 +82,19 @@ class Validator {
  private:
   void complain(bool fatal, const Cursor& at, const std::string& text) {
     fatal ? findings_.error(at, text) : findings_.warning(at, text);
+  }
+
+  void report_unknown_keys(const Key& key, const Cursor& at) {
+    const bool fatal = key.unknown == Unknown::error;
+    size_t unknown = 0;
+    for (const Cursor& member : at.items()) {
+      if (key.child(member.node().key) != nullptr || ++unknown > kMaxUnknownKeys) continue;
+      complain(fatal, member, unknown_key_text(key, member.node().key));
+    }
+    if (unknown <= kMaxUnknownKeys) return;
+    complain(fatal, at,
+             std::to_string(unknown) + " keys are unknown, and only the first " +
+                 std::to_string(kMaxUnknownKeys) + " are listed; is this a DeepSpeed config?");
   }
 
   /// The key under the first of its spellings that `parent` uses.

@@ -82,8 +82,9 @@ std::optional<Node> canonical_value(const Key& key, const Node& given) {
 bool switches_on(const Key& key, const Node& value) {
   if (key.type == Type::feature) return value.to_bool().value_or(feature_enabled(value));
   // A degree of parallelism is off at 0 as well as at its default of 1.
-  if (key.effect == Effect::unsupported && same(key.fallback, {1.0}))
+  if (key.effect == Effect::unsupported && same(key.fallback, {1.0})) {
     return value.to_number() > 1.0;
+  }
   return !same(value, key.fallback);
 }
 

@@ -1,0 +1,116 @@
+#include "engine/config/check.h"
+
+#include <cmath>
+#include <iomanip>
+#include <sstream>
+
+#include "engine/config/batch.h"
+#include "engine/config/estimate.h"
+#include "engine/config/node.h"
+#include "tessera/error.h"
+
+namespace tessera::config {
+namespace {
+
+/// 0 if `suffix` stands for no factor.
+double suffix_factor(std::string_view suffix) {
+  const std::string letter = lower_case(suffix);
+  if (letter == "k") return 1e3;
+  if (letter == "m") return 1e6;
+  if (letter == "b" || letter == "g") return 1e9;
+  return letter == "t" ? 1e12 : 0;
+}
+
+void collect_autos(const Cursor& at, std::vector<std::string>& paths) {
+  if (at.node().is_auto()) return paths.push_back(at.path());
+  for (const Cursor& item : at.items()) collect_autos(item, paths);
+}
+
+/// A value without quotes, or `otherwise` where there is none.
+std::string shown(const Cursor& at, const std::string& otherwise = "auto") {
+  return at.present() ? at.node().to_text().value_or(brief(at.node())) : otherwise;
+}
+
+std::string algorithm_text(const Cursor& section, const std::string& otherwise) {
+  return section.node().is_auto() ? "auto" : shown(section["type"], otherwise);
+}
+
+std::string precision_text(const Cursor& root) {
+  std::string text = "fp32";
+  for (const char* name : {"fp16", "bf16"}) {
+    if (root[name].node().is_auto() || root[name]["enabled"].node().is_auto()) text = "auto";
+  }
+  for (const char* name : {"fp16", "bf16"}) {
+    if (root[name]["enabled"].flag()) text = name;
+  }
+  const Cursor autocast = root["torch_autocast"];
+  return text +
+         (autocast["enabled"].flag() ? ", autocast " + shown(autocast["dtype"], "bf16") : "");
+}
+
+std::string offload_text(const char* what, const OffloadSettings& offload) {
+  if (offload.device == OffloadDevice::none) return "";
+  return std::string(", ") + what + (offload.device == OffloadDevice::cpu ? " on cpu" : " on nvme");
+}
+
+std::string summary_of(const Resolved& resolved, int ranks) {
+  const Cursor root(Access::root(resolved.config));
+  const ZeroSettings& zero = resolved.settings.zero;
+  std::ostringstream out;
+  const auto row = [&](const char* label, const std::string& text) {
+    out << std::left << std::setw(11) << label << text << '\n';
+  };
+  row("ranks", std::to_string(ranks));
+  row("batch", shown(root["train_batch_size"]) + " (micro-batch " +
+                   shown(root["train_micro_batch_size_per_gpu"]) + ", accumulation " +
+                   shown(root["gradient_accumulation_steps"]) + ")");
+  row("precision", precision_text(root));
+  row("stage", shown(root["zero_optimization"]["stage"]) +
+                   offload_text("optimizer", zero.offload_optimizer) +
+                   offload_text("weights", zero.offload_param));
+  row("optimizer", algorithm_text(root["optimizer"], "none; pass one in code to train"));
+  row("scheduler", algorithm_text(root["scheduler"], "none"));
+  return out.str();
+}
+
+}  // namespace
+
+Checked check(const Config& config, const CheckOptions& options) {
+  const int ranks = options.ranks.value_or(implied_ranks(Cursor(Access::root(config))));
+  Resolved resolved =
+      resolve(config, {.world_size = ranks, .allow_auto = true, .strict = options.strict});
+  if (!options.ranks && ranks > 1) {
+    resolved.remarks.push_back(
+        {LogLevel::notice, "the batch sizes fit only " + std::to_string(ranks) + " ranks"});
+  }
+  std::vector<std::string> autos;
+  collect_autos(Cursor(Access::root(resolved.config)), autos);
+  if (!autos.empty()) {
+    resolved.remarks.push_back(
+        {LogLevel::notice, "these config keys are left \"auto\": " + join(autos, ", ")});
+  }
+  std::optional<MemoryReport> memory;
+  if (options.parameters) {
+    memory = MemoryReport{.use = estimate_memory(resolved.settings, *options.parameters, ranks)};
+    if (precision_text(Cursor(Access::root(resolved.config))).starts_with("auto")) {
+      resolved.remarks.push_back(
+          {LogLevel::notice, "the precision is \"auto\", so the estimate is for fp32"});
+    }
+  }
+  std::string summary = summary_of(resolved, ranks);
+  return {std::move(resolved), std::move(summary), memory};
+}
+
+int64_t parse_parameter_count(std::string_view text) {
+  const double factor = text.empty() ? 0 : suffix_factor(text.substr(text.size() - 1));
+  const auto number = parse_number(text.substr(0, text.size() - (factor > 0))).to_number();
+  const double count = number.value_or(0) * (factor > 0 ? factor : 1);
+  // Without a suffix, a fraction is more likely a count in billions or with a separator.
+  if (count < 1 || count > 1e15 || (factor == 0 && count != std::floor(count))) {
+    throw UsageError(brief({std::string(text)}) +
+                     " is no count of parameters; write one from 1 to 1e15, like 350M or 7e9");
+  }
+  return std::llround(count);
+}
+
+}  // namespace tessera::config
