@@ -1,0 +1,66 @@
+#include "engine/config/estimate.h"
+
+#include "tests/config/support.h"
+
+namespace tessera::config {
+namespace {
+
+/// The bytes of weights, gradients, masters and optimizer state on one of 4 ranks.
+std::vector<int64_t> bytes_on(MemoryTier tier, const std::string& keys, int64_t parameters = 4,
+                              MemoryTier compute = MemoryTier::device) {
+  const MemoryReport report{.use = estimate_memory(settings(keys), parameters, 4, compute)};
+  std::vector<int64_t> bytes;
+  for (const MemoryKind kind : {MemoryKind::weights, MemoryKind::gradients, MemoryKind::masters,
+                                MemoryKind::optimizer_state}) {
+    bytes.push_back(report.of(kind, tier).peak_bytes);
+  }
+  return bytes;
+}
+
+TEST(Estimate, EachStageShardsOneMoreKind) {
+  const auto stage = [](const std::string& number, const std::string& more = "") {
+    return bytes_on(MemoryTier::device, "zero_optimization: {stage: " + number + "}" + more);
+  };
+  const std::string bf16 = ", bf16: {enabled: true}";
+  EXPECT_THAT(stage("0"), ElementsAre(16, 16, 0, 32));
+  EXPECT_THAT(stage("3"), ElementsAre(4, 4, 0, 8));
+  EXPECT_THAT(stage("0", bf16), ElementsAre(8, 16, 16, 32));
+  EXPECT_THAT(stage("1", bf16), ElementsAre(8, 16, 4, 8));
+  EXPECT_THAT(stage("2", bf16), ElementsAre(8, 4, 4, 8));
+  EXPECT_THAT(stage("3", bf16), ElementsAre(2, 4, 4, 8));
+  EXPECT_THAT(stage("3", bf16 + ", data_types: {grad_accum_dtype: 'bf16'}"),
+              ElementsAre(2, 2, 4, 8));
+}
+
+TEST(Estimate, RoundsAShardUp) {
+  EXPECT_THAT(bytes_on(MemoryTier::device, "zero_optimization: {stage: 3}", 5),
+              ElementsAre(8, 8, 0, 16));
+}
+
+TEST(Estimate, CountsTheArraysThatTheOptimizerKeeps) {
+  const auto state = [](const std::string& section) {
+    return bytes_on(MemoryTier::device, "optimizer: {" + section + "}", 1).back();
+  };
+  EXPECT_EQ(state("type: 'SGD'"), 0);
+  EXPECT_EQ(state("type: 'SGD', params: {momentum: 0.9}"), 4);
+  EXPECT_EQ(state("type: 'Lamb'"), 8);
+  EXPECT_EQ(state("type: 'Adam', params: {amsgrad: true}"), 12);
+}
+
+TEST(Estimate, OffloadMovesBytesToItsTier) {
+  const std::string nvme = R"(bf16: {enabled: true}, zero_optimization: {stage: 3
+      offload_param: {device: "cpu"}
+      offload_optimizer: {device: "nvme", nvme_path: "/swap", ratio: 0.75}})";
+  EXPECT_THAT(bytes_on(MemoryTier::device, nvme, 16), ElementsAre(0, 4, 4, 8));
+  EXPECT_THAT(bytes_on(MemoryTier::host, nvme, 16), ElementsAre(8, 12, 0, 0));
+  EXPECT_THAT(bytes_on(MemoryTier::nvme, nvme, 16), ElementsAre(0, 0, 12, 24));
+}
+
+TEST(Estimate, Fp32NeedsMastersOnlyAcrossDevices) {
+  const std::string cpu = "zero_optimization: {stage: 2, cpu_offload: true}";
+  EXPECT_THAT(bytes_on(MemoryTier::host, cpu), ElementsAre(0, 4, 4, 8));
+  EXPECT_THAT(bytes_on(MemoryTier::host, cpu, 4, MemoryTier::host), ElementsAre(16, 4, 0, 8));
+}
+
+}  // namespace
+}  // namespace tessera::config

@@ -1,0 +1,140 @@
+// From bytes to a tree: syntax, encodings and limits.
+#include <nlohmann/json.hpp>
+
+#include "engine/config/node.h"
+#include "tests/config/support.h"
+
+namespace tessera::config {
+namespace {
+
+using namespace std::string_literals;
+using Json = nlohmann::json;
+
+Json read_back(std::string_view text) { return Json::parse(Config::from_string(text).to_json()); }
+
+std::string syntax_error(std::string_view text) {
+  return error_of([&] { Config::from_string(text); });
+}
+
+std::string utf16_bytes(std::u16string_view text, bool big_endian) {
+  std::string bytes;
+  for (const char16_t unit : text) {
+    bytes += static_cast<char>(big_endian ? unit >> 8 : unit);
+    bytes += static_cast<char>(big_endian ? unit : unit >> 8);
+  }
+  return bytes;
+}
+
+TEST(Syntax, ReadsHjsonAsThePlainJsonItStandsFor) {
+  const Case cases[] = {
+      {"", "{}"},
+      {"# only a comment", "{}"},
+      {"// a\n{ /* b\n */ \"a\": 1, # c\n \"b\": 2// d\n} // e", R"({"a": 1, "b": 2})"},
+      {R"({"a": [1, 2,], "b": {"c": 3,},})", R"({"a": [1, 2], "b": {"c": 3}})"},
+      {"{\"a\": 1\n\"b\": [1\n2]\n\"c\": \"x\"\n}", R"({"a": 1, "b": [1, 2], "c": "x"})"},
+      {"a: 1\nb: {c: true}", R"({"a": 1, "b": {"c": true}})"},
+      {R"({'a': 'say "x"', "b": 'it\'s'})", R"({"a": "say \"x\"", "b": "it's"})"},
+      {"a: /mnt/x, y # z  \nb: 3 apples", R"({"a": "/mnt/x, y # z", "b": "3 apples"})"},
+      {"a:\n  '''\n  one\n   two\n  '''\nb: '''x'''", R"({"a": "one\n two", "b": "x"})"},
+      {"{'a': True, 'b': False, 'c': None}", R"({"a": true, "b": false, "c": null})"},
+      {"a: 5e8, b: -1.5E-3, c: .5, d: +2", R"({"a": 5e8, "b": -0.0015, "c": 0.5, "d": 2})"},
+      {"a: NaN\nb: 007\nc: 1/2\nd: 1e999", R"({"a": "NaN", "b": "007", "c": "1/2", "d": "1e999"})"},
+      {R"({"a": "// # /* */", "b": "\\\/\b\f\n\r\t\u00e9\ud83d\ude00\u0000"})",
+       R"({"a": "// # /* */", "b": "\\/\b\f\n\r\té😀\u0000"})"},
+      {"{\u00A0\"a\":\u00A01\u00A0}", R"({"a": 1})"},
+  };
+  for (const auto& [text, json] : cases) EXPECT_EQ(read_back(text), Json::parse(json)) << text;
+}
+
+TEST(Syntax, AnErrorNamesLinePathAndCause) {
+  const Case cases[] = {
+      {"{\na: {\nb: 1\n", "line 2: a: this { is never closed with }"},
+      {"a: [1,\n2", "line 1: a: this [ is never closed with ]"},
+      {"a: {\nb: \"x\n}", "line 2: a.b: this string is not closed"},
+      {"a: '''x", "line 1: a: this string is never closed"},
+      {"a: 1\n/* x", "line 2: this comment is never closed"},
+      {"{\n\"a\" 1}", "line 2: expected a colon after the key \"a\""},
+      {"{a: ,}", "line 1: a: expected a value"},
+      {"{a: 1,,}", "line 1: expected a key"},
+      {"{a: 1}\n{b: 2}", "line 2: unexpected \"{b: 2}\" after the end"},
+      {"[1]", "this is a list"},
+      {R"(a: "C:\data")", "write a backslash as \\\\"},
+      {R"(a: "C:\users")", "write a backslash as \\\\"},
+      {R"(a: "\ud83d")", "half of a surrogate pair"},
+      {"{\u201Ca\u201D: 1}", "curly quotation mark"},
+      {"{type: Adam, lr: 1}", "type: a string without quotes runs to the end of its line"},
+  };
+  for (const auto& [text, cause] : cases) EXPECT_THAT(syntax_error(text), HasSubstr(cause));
+}
+
+TEST(Syntax, ReportsEveryDuplicateKeyAtAnyDepth) {
+  EXPECT_EQ(syntax_error("a: 1\nb: [{c: 1\nc: 2}]\na: 1"),
+            "line 3: b.0.c: is already given on line 2; keep one\n"
+            "line 4: a: is already given on line 1; keep one");
+}
+
+TEST(Encoding, MarksAndUtf16ReadLikeUtf8) {
+  const Json expected = {{"a", "é😀"}};
+  EXPECT_EQ(read_back("\xEF\xBB\xBF{\"a\": \"é😀\"}"), expected);
+  for (const bool big_endian : {false, true}) {
+    EXPECT_EQ(read_back(utf16_bytes(u"\uFEFF{\"a\": \"é😀\"}\r\n", big_endian)), expected);
+    EXPECT_EQ(read_back(utf16_bytes(u"{\"a\": \"é😀\"}", big_endian)), expected);
+  }
+}
+
+TEST(Encoding, EveryLineEndCountsOneLine) {
+  for (const std::string end : {"\n", "\r\n", "\r"}) {
+    EXPECT_EQ(read_back(join({"# c", "a: x", "b: 1"}, end)), (Json{{"a", "x"}, {"b", 1}}));
+    EXPECT_THAT(syntax_error(join({"", "", "a:"}, end)), StartsWith("line 3: "));
+  }
+}
+
+TEST(Encoding, OtherEncodingsPassOnlyInComments) {
+  EXPECT_EQ(read_back("# caf\xE9\na: 1"), (Json{{"a", 1}}));
+  for (const std::string bad : {"caf\xE9", "\xC0\x80", "\xED\xA0\x80", "\xF4\x90\x80\x80"}) {
+    EXPECT_THAT(syntax_error("a: \"" + bad + '"'), HasSubstr("line 1: a: this text is not UTF-8"));
+  }
+  EXPECT_THAT(syntax_error("\xFF\xFE\0\0{\0\0\0"s), HasSubstr("UTF-32"));
+  EXPECT_THAT(syntax_error("\xFF\xFE{\0}"s), HasSubstr("damaged"));
+  EXPECT_THAT(syntax_error("a: 1\0"s), HasSubstr("zero bytes"));
+}
+
+TEST(Limits, HoldExactlyAsStated) {
+  const auto sized = [](size_t bytes) { return "a: 1" + std::string(bytes - 4, ' '); };
+  EXPECT_EQ(Config::from_string(sized(1 << 20)).get<int>("a"), 1);
+  EXPECT_THAT(syntax_error(sized((1 << 20) + 1)), HasSubstr("at most 1 MiB"));
+
+  const auto nested = [](size_t levels) {
+    return "{a:" + std::string(levels - 1, '[') + std::string(levels - 1, ']') + '}';
+  };
+  EXPECT_TRUE(Config::from_string(nested(32)).contains("a"));
+  EXPECT_THAT(syntax_error(nested(33)), HasSubstr("at most 32 levels"));
+  EXPECT_THAT(syntax_error(nested(400'000)), HasSubstr("at most 32 levels"));
+
+  const auto values = [](size_t count) { return Json{{"a", std::vector<int>(count - 2)}}.dump(); };
+  EXPECT_TRUE(Config::from_string(values(20'000)).contains("a"));
+  EXPECT_THAT(syntax_error(values(20'001)), HasSubstr("at most 20000 values"));
+}
+
+TEST(Files, AFailureNamesTheFile) {
+  const test::Scratch scratch;
+  const auto failure = [](const std::string& path) {
+    return error_of([&] { Config::from_file(path); });
+  };
+  const std::string folder = scratch.path();
+  EXPECT_EQ(failure(folder + "/x"),
+            folder + "/x: cannot read the config: No such file or directory");
+  EXPECT_EQ(failure(folder), folder + ": cannot read the config: Is a directory");
+  EXPECT_THAT(failure(scratch.put("x", "\na:")), StartsWith(folder + "/x:2: a: "));
+  EXPECT_THAT(failure("/dev/zero"), HasSubstr("at most 1 MiB"));
+}
+
+TEST(Files, AFileAStringAndAJsonObjectAgree) {
+  const Json json = {{"train_batch_size", 8}, {"optimizer", {{"params", {{"lr", 0.1 + 0.2}}}}}};
+  const test::Scratch scratch;
+  EXPECT_EQ(Json::parse(Config::from_json(json).to_json()), json);
+  EXPECT_EQ(Json::parse(Config::from_file(scratch.put("x", json.dump(4))).to_json()), json);
+}
+
+}  // namespace
+}  // namespace tessera::config
