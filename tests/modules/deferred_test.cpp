@@ -83,6 +83,7 @@ TEST(BuildDeferred, ValuesDependOnTheSeedAloneAndReplayLeavesTheGeneratorAlone) 
 
   const Tensor state = at::detail::getDefaultCPUGenerator().get_state();
   std::vector<Tensor> in_order;
+  in_order.reserve(first.size());
   for (const Tensor& weight : first) in_order.push_back(values_of(weight));
   for (size_t i = first.size(); i-- > 0;) {
     EXPECT_TRUE(torch::equal(values_of(second[i]), in_order[i])) << i;
@@ -125,7 +126,7 @@ TEST(BuildDeferred, ReplaysWhatIsNotRandomExactly) {
         return weight.masked_select(weight > -0.95) / weight.std().item<double>();
       },
       [] {
-        const Tensor weight = torch::empty({1});
+        Tensor weight = torch::empty({1});
         weight.set_data(ramp().view({10, 10, 32, 32}).to(at::MemoryFormat::ChannelsLast));
         return weight;
       }};
@@ -147,13 +148,13 @@ TEST(BuildDeferred, GivesMemoryToWhatNoRecipeSuits) {
       [] { return ramp().set_(torch::ones({3})); },
       [] { return torch::tensor(std::vector<float>(kSide * kSide, 3)); },
       [] {
-        const Tensor table = torch::zeros({4, 4});
+        Tensor table = torch::zeros({4, 4});
         table.accessor<float, 2>()[1][2] =
             torch::tensor({{1.0, 2.0}, {3.0, 4.0}})[1][0].item<float>();
         return table;
       },
       [] {
-        const Tensor table = ramp().view({-1});
+        Tensor table = ramp().view({-1});
         for (int64_t i = 1; i < 2000; ++i) table[i] = table[i - 1].item<float>() + 1;
         return table;
       }};

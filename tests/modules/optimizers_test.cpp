@@ -31,6 +31,7 @@ using Formula = std::function<void(Reference&, const Tensor& g)>;
 void expect_follows(torch::optim::Optimizer& optimizer, const std::vector<Tensor>& weights,
                     const Formula& formula) {
   std::vector<Reference> references;
+  references.reserve(weights.size());
   for (const Tensor& weight : weights) references.push_back({weight.detach().to(at::kDouble)});
   for (size_t update = 0; update < 8; ++update) {
     optimizer.zero_grad();

@@ -33,7 +33,7 @@ struct Caller {
   bool checkpointed;
 };
 
-auto forward_of(nn::Sequential layers) {
+auto forward_of(const nn::Sequential& layers) {
   return [layers](const Tensor& x) { return layers.ptr()->forward(x); };
 }
 
