@@ -17,7 +17,8 @@ thread_local OperatorHandler thread_handler = nullptr;
 
 void fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const OperatorCall call{.op = op, .keys = keys, .stack = *stack};
-  const OperatorHandler handler = thread_handler != nullptr ? thread_handler : default_handler.load();
+  const OperatorHandler handler =
+      thread_handler != nullptr ? thread_handler : default_handler.load();
   if (handler != nullptr) {
     handler(call);
   } else {
@@ -86,6 +87,24 @@ PauseInterception::PauseInterception() : guard_(kKey) {}
 void vacate(c10::StorageImpl& storage, const std::string& message) {
   occupy(storage, c10::DataPtr(nullptr, storage.device()));
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+}
+
+at::Tensor vacant_tensor(at::IntArrayRef sizes, at::IntArrayRef strides,
+                         const at::TensorOptions& options, const std::string& message) {
+  const size_t bytes = c10::multiply_integers(sizes) * options.dtype().itemsize();
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes,
+                       c10::DataPtr(nullptr, options.device()));
+  vacate(*storage.unsafeGetStorageImpl(), message);
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(options.computeDispatchKey()), options.dtype());
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  return tensor;
+}
+
+c10::DataPtr shared_pointer(const at::Tensor& owner, int64_t offset) {
+  void* data = static_cast<std::byte*>(owner.data_ptr()) + offset * owner.element_size();
+  const auto drop = [](void* held) { delete static_cast<at::Tensor*>(held); };
+  return {data, new at::Tensor(owner), drop, owner.device()};
 }
 
 void occupy(c10::StorageImpl& storage, c10::DataPtr memory) {

@@ -59,6 +59,13 @@ class PauseInterception {
 /// Drops the memory of `storage` and keeps its size. Any access then throws `message`.
 void vacate(c10::StorageImpl& storage, const std::string& message);
 
+/// A tensor of this shape whose storage is vacated.
+at::Tensor vacant_tensor(at::IntArrayRef sizes, at::IntArrayRef strides,
+                         const at::TensorOptions& options, const std::string& message);
+
+/// Points `offset` elements into `owner`, and keeps that alive.
+c10::DataPtr shared_pointer(const at::Tensor& owner, int64_t offset);
+
 /// Puts `memory` behind `storage`, and so behind every view of it. Undoes `vacate`.
 void occupy(c10::StorageImpl& storage, c10::DataPtr memory);
 

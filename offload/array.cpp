@@ -1,0 +1,191 @@
+#include "offload/array.h"
+
+#include <ATen/ops/empty.h>
+
+#include <utility>
+
+#include "offload/compute.h"
+
+namespace tessera::offload {
+namespace {
+
+/// Finished transfers are looked for only once there are this many, since asking costs time.
+constexpr size_t kTransfersKept = 64;
+
+at::Tensor typed(const at::Tensor& buffer, at::ScalarType dtype, int64_t numel) {
+  return buffer.view(dtype).narrow(0, 0, numel);
+}
+
+}  // namespace
+
+at::Tensor Lease::operator[](Range part) {
+  if (array_ == nullptr) return {};
+  std::exchange(arrival_, {}).wait();
+  return values_.narrow(0, part.begin - range_.begin, part.size());
+}
+
+void Lease::finish() {
+  if (array_ == nullptr || array_->rests_on(values_.device())) return;
+  Array& array = *array_;
+  if (!values_.is_cpu()) {
+    if (access_ == Access::modify) array.accumulate(range_, values_, 1, /*keep=*/false);
+    return;
+  }
+  Store& store = *array.store_;
+  Fence done = arrival_;
+  if (access_ == Access::modify) {
+    const int64_t bytes = array.bytes(range_);
+    if (array.file_) {
+      const auto write = [&array, range = range_, from = values_] {
+        array.write_file(range, from);
+      };
+      done = store.transfer(store.writer_, Lane::writes, "swap out", bytes, write, {arrival_});
+    } else {
+      const auto upload = [&] { array[range_].copy_(values_, /*non_blocking=*/true); };
+      done = store.transfer(store.upload_, Lane::writes, "upload", bytes, upload, {arrival_});
+    }
+    array.note(range_, Access::modify, done);
+  }
+  array.pool().give_back(std::exchange(buffer_, {}), done);
+}
+
+Array::Array(Store& store, MemoryKind kind, const Placement& placement, at::ScalarType dtype,
+             Range range)
+    : store_(&store), dtype_(dtype), range_(range), file_(placement.file) {
+  if (file_) {
+    file_offset_ = file_->reserve(bytes(range));
+    store.ledger().count(kind, MemoryTier::nvme, bytes(range));
+  } else if (placement.device.is_cpu() && kind == MemoryKind::weights) {
+    values_ = store.allocate_for_transfer(kind, dtype, range.size());
+  } else {
+    values_ = store.ledger().allocate(kind, placement.device, dtype, range.size());
+  }
+}
+
+Array::Array(Store& store, at::Tensor values, Range range)
+    : store_(&store), dtype_(values.scalar_type()), range_(range), values_(std::move(values)) {}
+
+at::Tensor Array::operator[](Range part) const {
+  return values_.narrow(0, part.begin - range_.begin, part.size());
+}
+
+Lease Array::lease(Range part, Access access, at::Device device) {
+  Lease lease;
+  lease.array_ = this;
+  lease.range_ = part;
+  lease.access_ = access;
+  if (rests_on(device)) {
+    join(part, access, device);
+    lease.values_ = (*this)[part];
+    return lease;
+  }
+  if (!device.is_cpu()) {
+    lease.values_ = at::empty({part.size()}, at::dtype(dtype_).device(device));
+    read(part, lease.values_);
+    return lease;
+  }
+  lease.buffer_ = pool().take();
+  lease.values_ = typed(lease.buffer_, dtype_, part.size());
+  std::vector<Fence> after = pending(part, access);
+  if (file_) {
+    const auto fetch = [this, part, out = lease.values_] { read_file(part, out); };
+    lease.arrival_ =
+        store_->transfer(store_->reader_, Lane::reads, "swap in", bytes(part), fetch, after);
+  } else {
+    after.push_back(Fence::now(values_.device()));
+    const auto fetch = [&] { lease.values_.copy_((*this)[part], /*non_blocking=*/true); };
+    lease.arrival_ =
+        store_->transfer(store_->download_, Lane::reads, "download", bytes(part), fetch, after);
+  }
+  return lease;
+}
+
+void Array::read(Range part, const at::Tensor& out) {
+  const bool uploads = !out.is_cpu() && !rests_on(out.device());
+  if (!file_) {
+    join(part, Access::read, values_.device());
+    out.copy_((*this)[part], /*non_blocking=*/uploads);
+    if (uploads) note(part, Access::read, Fence::now(out.device()));
+    return;
+  }
+  const std::vector<Range> chunks = part.chunks(store_->options().chunk_numel);
+  Lease next;
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    Lease current = i == 0 ? lease(chunks[0], Access::read, at::kCPU) : std::exchange(next, {});
+    if (i + 1 < chunks.size()) next = lease(chunks[i + 1], Access::read, at::kCPU);
+    out.narrow(0, chunks[i].begin - part.begin, chunks[i].size())
+        .copy_(current[chunks[i]], /*non_blocking=*/uploads);
+    pool().give_back(current.buffer_, Fence::now(out.device()));
+  }
+}
+
+void Array::write(Range part, const at::Tensor& values) {
+  if (file_) return accumulate(part, values.to(dtype_), 1, /*keep=*/false);
+  join(part, Access::modify, values_.device());
+  (*this)[part].copy_(values);
+}
+
+void Array::accumulate(Range part, const at::Tensor& values, float factor, bool keep) {
+  for (const Range& chunk : part.chunks(store_->options().chunk_numel)) {
+    const at::Tensor buffer = store_->transit_.take();
+    const at::Tensor addend = typed(buffer, values.scalar_type(), chunk.size());
+    addend.copy_(values.narrow(0, chunk.begin - part.begin, chunk.size()), /*non_blocking=*/true);
+    const auto add = [this, chunk, addend, factor, keep] {
+      const bool as_it_is = !keep && factor == 1 && addend.scalar_type() == dtype_;
+      if (file_ && as_it_is) return write_file(chunk, addend);
+      const at::Tensor scratch = file_ ? store_->swap_.take() : at::Tensor();
+      TensorSum sum{.out = file_ ? typed(scratch, dtype_, chunk.size()) : (*this)[chunk]};
+      if (keep && file_) read_file(chunk, sum.out);
+      if (keep) sum.terms.push_back({sum.out});
+      sum.terms.push_back({addend, factor});
+      weighted_sum({&sum, 1}, store_->options().threads);
+      if (!file_) return;
+      write_file(chunk, sum.out);
+      store_->swap_.give_back(scratch, {});
+    };
+    std::vector<Fence> after = pending(chunk, Access::modify);
+    after.push_back(Fence::now(values.device()));
+    const Fence done =
+        store_->transfer(store_->writer_, Lane::writes, "accumulate", bytes(chunk), add, after);
+    note(chunk, Access::modify, done);
+    store_->transit_.give_back(buffer, done);
+  }
+}
+
+std::vector<Fence> Array::pending(Range part, Access access) const {
+  std::vector<Fence> fences;
+  for (const Transfer& transfer : transfers_) {
+    const bool both_read = access == Access::read && transfer.access == Access::read;
+    if (!both_read && !(transfer.range & part).empty()) fences.push_back(transfer.done);
+  }
+  return fences;
+}
+
+void Array::join(Range part, Access access, at::Device device) const {
+  for (const Fence& fence : pending(part, access)) fence.join(device);
+}
+
+void Array::note(Range part, Access access, Fence done) {
+  const bool crowded = transfers_.size() >= kTransfersKept;
+  std::erase_if(transfers_, [&](const Transfer& earlier) {
+    const bool superseded = access == Access::modify && (earlier.range & part) == earlier.range;
+    return superseded || (crowded && earlier.done.passed());
+  });
+  transfers_.push_back({part, access, std::move(done)});
+}
+
+int64_t Array::bytes(Range part) const {
+  return part.size() * static_cast<int64_t>(c10::elementSize(dtype_));
+}
+
+void Array::read_file(Range part, const at::Tensor& out) const {
+  file_->read(file_offset_ + bytes({range_.begin, part.begin}),
+              {static_cast<std::byte*>(out.data_ptr()), out.nbytes()});
+}
+
+void Array::write_file(Range part, const at::Tensor& values) const {
+  file_->write(file_offset_ + bytes({range_.begin, part.begin}),
+               {static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes()});
+}
+
+}  // namespace tessera::offload

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <vector>
+
+#include "offload/host/swap_file.h"
+#include "offload/range.h"
+#include "offload/store.h"
+
+namespace tessera::offload {
+
+/// Where an array rests: in `file` if there is one, and otherwise on `device`.
+struct Placement {
+  at::Device device = at::kCPU;
+  std::shared_ptr<SwapFile> file = {};
+};
+
+enum class Access { read, modify };
+
+class Array;
+
+/// A part of an array, within reach of one device: the array itself, or a copy that is on its way.
+class Lease {
+ public:
+  Lease() = default;
+  Lease(Lease&&) noexcept = default;
+  Lease& operator=(Lease&&) noexcept = default;
+
+  /// `part` of the leased range; the first call waits for it. Undefined for an empty lease.
+  at::Tensor operator[](Range part);
+
+  /// Ends the lease, and starts to write a modified copy back.
+  void finish();
+
+ private:
+  friend class Array;
+
+  Array* array_ = nullptr;
+  Range range_;
+  Access access_ = Access::read;
+  at::Tensor values_;
+  at::Tensor buffer_;  ///< Behind `values_`, if they are a copy on the host.
+  Fence arrival_;
+};
+
+/// A flat array on any tier, indexed from `range.begin`. It orders its own transfers among
+/// themselves and with its methods; use it from one thread at a time.
+class Array {
+ public:
+  /// No array: see `operator bool`.
+  Array() = default;
+  /// Zeros. Host weights are pinned, as they are all that an accelerator reads in place.
+  Array(Store& store, MemoryKind kind, const Placement& placement, at::ScalarType dtype,
+        Range range);
+  /// Stands for `values`, which hold `range`.
+  Array(Store& store, at::Tensor values, Range range);
+
+  explicit operator bool() const { return store_ != nullptr; }
+  at::ScalarType dtype() const { return dtype_; }
+  bool rests_on(at::Device device) const { return values_.defined() && values_.device() == device; }
+  /// The values themselves, where they rest in memory, with no regard for transfers.
+  at::Tensor operator[](Range part) const;
+
+  /// Unless the array rests on `device`, `part` is at most one chunk.
+  Lease lease(Range part, Access access, at::Device device);
+
+  /// Copy between `part` and a tensor on any device. See Note [Order on a device].
+  void read(Range part, const at::Tensor& out);
+  void write(Range part, const at::Tensor& values);
+
+  /// Starts to add `factor` times `values`, from the compute device, to an array that rests
+  /// elsewhere, or to overwrite it. They may be reused at once, in the order of the current stream.
+  void accumulate(Range part, const at::Tensor& values, float factor, bool keep);
+
+  /// The transfers that an access to `part` must follow.
+  std::vector<Fence> pending(Range part, Access access) const;
+
+ private:
+  friend class Lease;
+  struct Transfer {
+    Range range;
+    Access access;
+    Fence done;
+  };
+
+  void join(Range part, Access access, at::Device device) const;
+  void note(Range part, Access access, Fence done);
+  int64_t bytes(Range part) const;
+  void read_file(Range part, const at::Tensor& out) const;
+  void write_file(Range part, const at::Tensor& values) const;
+  BufferPool& pool() const { return file_ ? store_->swap_ : store_->transit_; }
+
+  Store* store_ = nullptr;
+  at::ScalarType dtype_ = at::kFloat;
+  Range range_;
+  at::Tensor values_;
+  std::shared_ptr<SwapFile> file_;
+  int64_t file_offset_ = 0;
+  std::vector<Transfer> transfers_;
+};
+
+}  // namespace tessera::offload

@@ -1,0 +1,87 @@
+#include "offload/store.h"
+
+#include <utility>
+
+namespace tessera::offload {
+namespace {
+
+/// An update streams the gradient, the master and two moments, so it takes four buffers a chunk.
+constexpr int64_t kSwapBuffersPerChunk = 4;
+
+std::function<at::Tensor()> chunk_maker(Store& store) {
+  return [&store] {
+    const int64_t bytes = store.options().chunk_numel * static_cast<int64_t>(sizeof(float));
+    return store.allocate_for_transfer(MemoryKind::buffers, at::kByte, bytes);
+  };
+}
+
+}  // namespace
+
+BufferPool::BufferPool(std::function<at::Tensor()> make, int64_t count)
+    : make_(std::move(make)), unmade_(count) {}
+
+at::Tensor BufferPool::take() {
+  std::unique_lock lock(mutex_);
+  if (unmade_ > 0 || free_.empty()) {
+    --unmade_;
+    return make_();
+  }
+  const auto [buffer, free_after] = std::move(free_.front());
+  free_.pop_front();
+  lock.unlock();
+  free_after.wait();
+  return buffer;
+}
+
+void BufferPool::give_back(at::Tensor buffer, Fence free_after) {
+  const std::lock_guard lock(mutex_);
+  free_.emplace_back(std::move(buffer), std::move(free_after));
+}
+
+Store::Store(StoreOptions options)
+    : options_(std::move(options)),
+      ledger_(std::make_shared<Ledger>(options_.log)),
+      transit_(chunk_maker(*this), options_.buffer_count),
+      swap_(chunk_maker(*this), options_.buffer_count * kSwapBuffersPerChunk),
+      download_(options_.device, Queue::Issue::inline_),
+      upload_(options_.device, Queue::Issue::inline_),
+      reader_(at::kCPU, Queue::Issue::from_thread),
+      writer_(at::kCPU, Queue::Issue::from_thread) {}
+
+at::Tensor Store::allocate_for_transfer(MemoryKind kind, at::ScalarType dtype, int64_t numel) {
+  if (options_.device.is_cpu() || !options_.pin_memory) {
+    return ledger_->allocate(kind, at::kCPU, dtype, numel);
+  }
+  return ledger_->allocate_pinned(kind, options_.device, dtype, numel);
+}
+
+Fence Store::transfer(Queue& queue, Lane lane, const char* what, int64_t bytes,
+                      std::function<void()> work, std::vector<Fence> after) {
+  const bool on_device = &queue == &download_ || &queue == &upload_;
+  const auto traced = [=, this, work = std::move(work)] {
+    timed(options_.spans, lane, what, {}, bytes, [&] {
+      work();
+      if (options_.synchronous && on_device) Fence::now(options_.device).wait();
+    });
+  };
+  Fence done = queue.run(traced, std::move(after));
+  if (options_.synchronous) done.wait();
+  return done;
+}
+
+void Store::finish() {
+  for (Queue* queue : {&reader_, &writer_, &download_, &upload_}) queue->finish(options_.device);
+}
+
+void Store::drain() noexcept {
+  for (Queue* queue : {&reader_, &writer_, &download_, &upload_}) {
+    try {
+      queue->finish(at::kCPU);
+      Fence::now(options_.device).wait();
+    } catch (const std::exception&) {
+      // It was reported when it mattered, or no longer matters.
+    }
+  }
+}
+
+}  // namespace tessera::offload

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "offload/ledger.h"
+#include "offload/queue.h"
+#include "offload/timeline.h"
+
+namespace tessera::offload {
+
+/// Equal host buffers, each made once and reused in turn. Thread-safe.
+class BufferPool {
+ public:
+  /// It grows past `count` only while every buffer is out.
+  BufferPool(std::function<at::Tensor()> make, int64_t count);
+
+  /// Blocks until the buffer's last user is done.
+  at::Tensor take();
+  void give_back(at::Tensor buffer, Fence free_after);
+
+ private:
+  std::function<at::Tensor()> make_;
+  int64_t unmade_;
+  std::mutex mutex_;
+  std::deque<std::pair<at::Tensor, Fence>> free_;
+};
+
+struct StoreOptions {
+  at::Device device = at::kCPU;  ///< Where the model computes.
+  bool pin_memory = true;
+  int64_t chunk_numel = 0;  ///< The most that moves between tiers in one piece.
+  int64_t buffer_count = 4;
+  int threads = 1;
+  bool synchronous = false;
+  LogSink log = {};
+  SpanSink spans = {};
+};
+
+/// What one engine's arrays share: the ledger, and the queues and buffers between the tiers.
+class Store {
+ public:
+  explicit Store(StoreOptions options);
+
+  const StoreOptions& options() const { return options_; }
+  Ledger& ledger() const { return *ledger_; }
+
+  /// Host memory that the compute device will copy from or to.
+  at::Tensor allocate_for_transfer(MemoryKind kind, at::ScalarType dtype, int64_t numel);
+
+  /// Joins every transfer so far, and throws if one failed.
+  void finish();
+  /// Blocks until nothing is on its way, whatever has failed. Call it before arrays are destroyed.
+  void drain() noexcept;
+
+ private:
+  friend class Array;
+  friend class Lease;
+
+  Fence transfer(Queue& queue, Lane lane, const char* what, int64_t bytes,
+                 std::function<void()> work, std::vector<Fence> after);
+
+  StoreOptions options_;
+  std::shared_ptr<Ledger> ledger_;
+  // Two pools, since work on `writer_` takes a swap buffer while it holds a transit buffer.
+  BufferPool transit_;
+  BufferPool swap_;
+  Queue download_;
+  Queue upload_;
+  Queue reader_;
+  Queue writer_;
+};
+
+}  // namespace tessera::offload

@@ -1,0 +1,167 @@
+#include "zero/comm/mesh.h"
+
+// LibTorch's headers show Gloo only under the macros that LibTorch itself was built with.
+#define USE_DISTRIBUTED
+#define USE_C10D_GLOO
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+
+#include <cstdlib>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "tessera/error.h"
+#include "zero/comm/message.h"
+#include "zero/comm/sockets.h"
+
+namespace tessera::zero {
+namespace {
+
+/// A message up to this size, with its length, is shared in one exchange.
+constexpr size_t kHeadBytes = 4096;
+constexpr int kUnansweredTag = 1 << 30;
+
+c10::intrusive_ptr<c10d::Store> open_store(Rendezvous& meeting) {
+  c10d::TCPStoreOptions options;
+  options.isServer = meeting.rank == 0 && !meeting.served_by_launcher;
+  options.waitWorkers = false;
+  options.timeout = meeting.timeout;
+  if (options.isServer) options.masterListenFd = listen_on(meeting.host, meeting.port);
+  if (meeting.broadcast) {
+    constexpr size_t kAddressBytes = 512;
+    std::string address = pack(meeting.host, meeting.port);
+    address.resize(kAddressBytes);
+    meeting.broadcast(address.data(), address.size());
+    unpack(address, meeting.host, meeting.port);
+  }
+  options.port = static_cast<uint16_t>(meeting.port);
+  return c10::make_intrusive<c10d::PrefixStore>(
+      "tessera/" + meeting.prefix, c10::make_intrusive<c10d::TCPStore>(meeting.host, options));
+}
+
+c10::intrusive_ptr<c10d::Backend> connect_gloo(const c10::intrusive_ptr<c10d::Store>& store,
+                                               const Rendezvous& meeting) {
+  using Gloo = c10d::ProcessGroupGloo;
+  const auto options = Gloo::Options::create(meeting.timeout);
+  options->threads = 1;
+  const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME");
+  const std::string named = interfaces != nullptr ? interfaces : "";
+  options->devices.push_back(
+      named.empty() ? Gloo::createDeviceForHostname(address_facing(meeting.host))
+                    : Gloo::createDeviceForInterface(named.substr(0, named.find(','))));
+  return c10::make_intrusive<Gloo>(store, meeting.rank, meeting.size, options);
+}
+
+at::Tensor bytes_from(std::string& text, size_t first) {
+  if (first >= text.size()) return {};
+  return at::from_blob(text.data() + first, {static_cast<int64_t>(text.size() - first)}, at::kByte);
+}
+
+std::string first_line(const std::exception& error) {
+  const std::string text = error.what();
+  return text.substr(0, text.find('\n'));
+}
+
+}  // namespace
+
+Mesh::Mesh(const Rendezvous& rendezvous)
+    : rank_(rendezvous.rank), size_(rendezvous.size), timeout_(rendezvous.timeout) {
+  if (size_ == 1) return;
+  Rendezvous meeting = rendezvous;
+  try {
+    store_ = open_store(meeting);
+    gloo_ = connect_gloo(store_, meeting);
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw PeerError(c10::str("rank ", rank_, " of ", size_, " could not join the others at ",
+                             meeting.host, ":", meeting.port,
+                             "; check that every rank has started and can reach that address (",
+                             first_line(error), ")"));
+  }
+}
+
+Mesh::~Mesh() = default;
+
+void Mesh::exchange(int tag, PerRank sends, PerRank receives) {
+  if (size_ == 1) return;
+  {
+    const std::lock_guard lock(mutex_);
+    if (!severed_.empty()) throw PeerError(severed_);
+  }
+  std::vector<std::pair<int, c10::intrusive_ptr<c10d::Work>>> works;
+  int peer = 0;
+  try {
+    for (const bool receiving : {true, false}) {
+      for (int distance = 1; distance < size_; ++distance) {
+        peer = (rank_ + (receiving ? size_ - distance : distance)) % size_;
+        std::vector<at::Tensor> tensor{(receiving ? receives : sends)[peer]};
+        if (!tensor[0].defined() || tensor[0].numel() == 0) continue;
+        works.emplace_back(
+            peer, receiving ? gloo_->recv(tensor, peer, tag) : gloo_->send(tensor, peer, tag));
+      }
+    }
+    for (const auto& work : works) {
+      peer = work.first;
+      work.second->wait(timeout_);
+    }
+  } catch (const std::exception& error) {
+    fail(peer, error);
+  }
+}
+
+std::vector<std::string> Mesh::share(const std::string& message) {
+  if (size_ == 1) return {message};
+  std::vector<std::string> all(size_, std::string(kHeadBytes, '\0'));
+  all[rank_] = pack(message.size()) + message;
+  all[rank_].resize(std::max(kHeadBytes, all[rank_].size()));
+  std::vector<at::Tensor> sends(size_, bytes_from(all[rank_], 0).narrow(0, 0, kHeadBytes));
+  std::vector<at::Tensor> receives(size_);
+  for (int peer = 0; peer < size_; ++peer) receives[peer] = bytes_from(all[peer], 0);
+  exchange(0, sends, receives);
+
+  for (int peer = 0; peer < size_; ++peer) {
+    size_t length = 0;
+    unpack(all[peer], length);
+    all[peer].resize(sizeof(length) + length);
+    receives[peer] = bytes_from(all[peer], kHeadBytes);
+  }
+  sends.assign(size_, receives[rank_]);
+  exchange(0, sends, receives);
+  for (std::string& each : all) each.erase(0, sizeof(size_t));
+  return all;
+}
+
+void Mesh::sever(const std::string& reason) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (size_ == 1 || !severed_.empty()) return;
+    severed_ = reason;
+  }
+  // Gloo offers no abort, but a receive that times out closes every connection.
+  std::vector<at::Tensor> never{at::empty({1}, at::kByte)};
+  for (int peer = 0; peer < size_; ++peer) {
+    try {
+      if (peer != rank_)
+        gloo_->recv(never, peer, kUnansweredTag)->wait(std::chrono::milliseconds(1));
+    } catch (const std::exception&) {
+      // As intended.
+    }
+  }
+}
+
+void Mesh::fail(int peer, const std::exception& cause) {
+  const bool silent = first_line(cause).find("Timed out") != std::string::npos;
+  const double seconds = std::chrono::duration<double>(timeout_).count();
+  sever(silent ? c10::str("rank ", rank_, " waited ", seconds, " s for rank ", peer,
+                          ", which has stalled or has not reached this call; if it is only slow, "
+                          "raise WorldOptions::timeout")
+               : c10::str("rank ", rank_, " lost rank ", peer,
+                          ", which has ended, failed or lost another rank; see its output"));
+  const std::lock_guard lock(mutex_);
+  throw PeerError(severed_);
+}
+
+}  // namespace tessera::zero

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace c10d {
+class Backend;
+class Store;
+}  // namespace c10d
+
+namespace tessera::zero {
+
+/// How a rank finds the others.
+struct Rendezvous {
+  int rank = 0;
+  int size = 1;
+  std::string host = {};
+  int port = 0;
+  /// The launcher serves the store at that address. Otherwise rank 0 does.
+  bool served_by_launcher = false;
+  std::string prefix = {};
+  /// If set, rank 0 picks the port, and this copies its address to the other ranks.
+  std::function<void(void* data, size_t bytes)> broadcast = {};
+  std::chrono::milliseconds timeout = {};
+};
+
+/// One tensor per rank. This rank's own, and any that is undefined or empty, does not travel.
+using PerRank = std::span<const at::Tensor>;
+
+/// A connection from this rank to each other one, for host memory, over Gloo. A rank that is lost,
+/// or silent for the time-out, severs it and is named in a `PeerError`.
+class Mesh {
+ public:
+  explicit Mesh(const Rendezvous& rendezvous);
+  Mesh(const Mesh&) = delete;
+  Mesh& operator=(const Mesh&) = delete;
+  ~Mesh();
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  std::chrono::milliseconds timeout() const { return timeout_; }
+  const c10::intrusive_ptr<c10d::Store>& store() const { return store_; }
+
+  /// Blocks. Threads may exchange at the same time under different tags. Tag 0 is `share`'s.
+  void exchange(int tag, PerRank sends, PerRank receives);
+
+  /// Every rank's message, in the order of the ranks.
+  std::vector<std::string> share(const std::string& message);
+
+  /// Closes the connections for good, so that no rank goes on waiting for this one.
+  void sever(const std::string& reason);
+
+ private:
+  [[noreturn]] void fail(int peer, const std::exception& cause);
+
+  int rank_;
+  int size_;
+  std::chrono::milliseconds timeout_;
+  c10::intrusive_ptr<c10d::Store> store_;
+  c10::intrusive_ptr<c10d::Backend> gloo_;
+  std::mutex mutex_;
+  std::string severed_;
+};
+
+}  // namespace tessera::zero

@@ -1,0 +1,99 @@
+#include "zero/comm/sockets.h"
+
+#include <c10/util/ScopeExit.h>
+#include <c10/util/StringUtil.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+
+#include "tessera/error.h"
+
+namespace tessera::zero {
+namespace {
+
+struct Address {
+  sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
+
+  /// Its host and port as numbers.
+  std::pair<std::string, int> text() {
+    std::array<char, NI_MAXHOST> host{};
+    std::array<char, NI_MAXSERV> port{};
+    getnameinfo(get(), length, host.data(), host.size(), port.data(), port.size(),
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    return {host.data(), std::stoi(port.data())};
+  }
+
+  sockaddr_storage storage{};
+  socklen_t length = sizeof(storage);
+};
+
+/// Prefers IPv4, which every rank then picks alike.
+Address look_up(const std::string& host, int port) {
+  addrinfo* found = nullptr;
+  const int status = getaddrinfo(host.c_str(), std::to_string(port).c_str(), nullptr, &found);
+  if (status != 0) {
+    throw UsageError(c10::str("cannot find rank 0's machine \"", host, "\" (", gai_strerror(status),
+                              "); set MASTER_ADDR to its name or address"));
+  }
+  const addrinfo* best = found;
+  for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
+    if (each->ai_family == AF_INET && best->ai_family != AF_INET) best = each;
+  }
+  Address address;
+  address.length = best->ai_addrlen;
+  std::memcpy(&address.storage, best->ai_addr, best->ai_addrlen);
+  freeaddrinfo(found);
+  return address;
+}
+
+Address bound_to(int socket) {
+  Address address;
+  getsockname(socket, address.get(), &address.length);
+  return address;
+}
+
+}  // namespace
+
+int listen_on(const std::string& host, int& port) {
+  Address address = look_up(host, port);
+  // Debian resolves a machine's own name to 127.0.1.1, so only these say that the run is local.
+  if (host != "localhost" && host != "::1" && !host.starts_with("127.")) {
+    address = look_up(address.storage.ss_family == AF_INET ? "0.0.0.0" : "::", port);
+  }
+  const int listener = socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  const int on = 1;
+  if (setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0 ||
+      bind(listener, address.get(), address.length) != 0 || listen(listener, SOMAXCONN) != 0) {
+    const std::string cause = std::strerror(errno);
+    close(listener);
+    throw UsageError(c10::str("rank 0 cannot listen on ", host, ":", port, " (", cause,
+                              "); set MASTER_PORT to a free port"));
+  }
+  port = bound_to(listener).text().second;
+  return listener;
+}
+
+std::string address_facing(const std::string& host) {
+  Address target = look_up(host, 1);
+  // Connecting a datagram socket sends nothing. It only picks the route.
+  const int probe = socket(target.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  const auto close_probe = c10::make_scope_exit([probe] { close(probe); });
+  if (connect(probe, target.get(), target.length) != 0) {
+    throw UsageError(c10::str("no route to rank 0's machine \"", host, "\" (", std::strerror(errno),
+                              "); check MASTER_ADDR, or set GLOO_SOCKET_IFNAME"));
+  }
+  return bound_to(probe).text().first;
+}
+
+std::string host_name() {
+  std::array<char, NI_MAXHOST> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+}  // namespace tessera::zero

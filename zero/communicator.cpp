@@ -1,0 +1,178 @@
+#include "zero/communicator.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "offload/compute.h"
+
+namespace tessera::zero {
+namespace {
+
+/// On the CPU, what one exchange brings should still be in the cache when it is summed.
+constexpr int64_t kHostRoundNumel = 1 << 19;
+
+at::Tensor cut(const Piece& piece, Range part) {
+  return piece.values.narrow(0, part.begin - piece.range.begin, part.size());
+}
+
+/// The first piece that ends after `position`.
+Pieces::const_iterator piece_from(const Pieces& pieces, int64_t position) {
+  return std::ranges::upper_bound(pieces, position, {},
+                                  [](const Piece& piece) { return piece.range.end; });
+}
+
+int64_t round_numel_of(const Plan& plan, int ranks) {
+  const int64_t share = (plan.unit_numel / ranks / kAlignment + 1) * kAlignment;
+  // However small the units, a large tensor should not take thousands of exchanges.
+  constexpr int64_t kLeast = 1 << 12;
+  return std::max(kLeast, plan.device.is_cpu() ? std::min(share, kHostRoundNumel) : share);
+}
+
+}  // namespace
+
+Communicator::Communicator(Ranks& ranks, const Plan& plan, offload::Store& store)
+    : rank_(ranks.rank()),
+      size_(ranks.size()),
+      channel_(ranks.channel(plan.device)),
+      store_(store),
+      round_numel_(round_numel_of(plan, size_)),
+      outboxes_(size_),
+      inboxes_(size_) {}
+
+offload::Fence Communicator::reduce(Unit& unit, std::shared_ptr<const Pieces> pieces,
+                                    at::ScalarType wire, std::vector<float> factors, bool keep) {
+  unit.gradients();  // Made here, in the order of the stream that updates from it.
+  const auto work = [=, this, &unit, pieces = std::move(pieces), factors = std::move(factors)] {
+    for (const Range& round : unit.shard(0).chunks(round_numel_)) {
+      const auto part_of = [&](int rank) {
+        return Range{unit.shard(rank).begin + round.begin, unit.shard(rank).begin + round.end};
+      };
+      std::vector<at::Tensor> sends(size_);
+      std::vector<at::Tensor> receives(size_);
+      std::vector<Pieces> received(size_);
+      std::vector<Addend> addends;
+      for (int rank = 0; rank < size_; ++rank) {
+        if (rank != rank_ && factors[rank_] != 0) {
+          sends[rank] = outgoing(*pieces, part_of(rank), wire, rank);
+        }
+        if (factors[rank] == 0) continue;
+        addends.push_back({rank == rank_ ? pieces.get() : &received[rank], factors[rank]});
+        if (rank == rank_) continue;
+        receives[rank] = box(inboxes_, rank, wire, round.size());
+        received[rank].push_back({part_of(rank_), receives[rank]});
+      }
+      channel_.exchange(sends, receives);
+      deposit(unit, part_of(rank_), keep, std::move(addends));
+    }
+  };
+  return run("reduce", unit, work);
+}
+
+offload::Fence Communicator::hold(Unit& unit, std::shared_ptr<const Pieces> pieces, float factor,
+                                  bool keep_own, Pieces held, bool keep_held) {
+  unit.gradients();
+  const auto work = [=, this, &unit, pieces = std::move(pieces), held = std::move(held)] {
+    const std::vector<Addend> addends{{pieces.get(), factor}};
+    for (const Piece& out : held) add(out, keep_held, addends);
+    for (const Range& part : unit.shard(rank_).chunks(round_numel_)) {
+      deposit(unit, part, keep_own, addends);
+    }
+  };
+  return run("accumulate", unit, work);
+}
+
+offload::Fence Communicator::all_gather(const Unit& unit, const at::Tensor& whole,
+                                        std::vector<offload::Fence> after) {
+  const auto work = [this, &unit, whole] { exchange_shards(unit, whole); };
+  return run("all-gather", unit, work, std::move(after));
+}
+
+offload::Fence Communicator::gather_weights(Unit& unit, const at::Tensor& whole) {
+  return run("gather", unit, [this, &unit, whole] {
+    unit.weights().read(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
+    exchange_shards(unit, whole);
+  });
+}
+
+offload::Fence Communicator::keep_weights(Unit& unit, const at::Tensor& whole) {
+  return run("write back", unit, [&unit, whole] {
+    unit.weights().write(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
+  });
+}
+
+offload::Fence Communicator::run(const char* verb, const Unit& unit, std::function<void()> work,
+                                 std::vector<offload::Fence> after) {
+  const offload::StoreOptions& options = store_.options();
+  auto traced = [verb, &unit, &options, work = std::move(work)] {
+    timed(options.spans, offload::Lane::collectives, verb, unit.name(), unit.bytes(), [&] {
+      work();
+      if (options.synchronous) offload::Fence::now(options.device).wait();
+    });
+  };
+  offload::Fence done = channel_.run(std::move(traced), std::move(after));
+  if (options.synchronous) done.wait();
+  return done;
+}
+
+void Communicator::exchange_shards(const Unit& unit, const at::Tensor& whole) const {
+  std::vector<at::Tensor> shards(size_);
+  for (int rank = 0; rank < size_; ++rank) {
+    shards[rank] = cut({unit.whole(), whole}, unit.shard(rank));
+  }
+  channel_.exchange(std::vector(size_, shards[rank_]), shards);
+}
+
+void Communicator::add(const Piece& out, bool keep, const std::vector<Addend>& addends) const {
+  std::vector<offload::TensorSum> sums;
+  // One sum for each stretch in which no piece begins or ends.
+  for (Range part{out.range.begin, out.range.end}; !part.empty();
+       part = {part.end, out.range.end}) {
+    std::vector<std::pair<const Piece*, float>> present;
+    for (const Addend& addend : addends) {
+      const auto piece = piece_from(*addend.pieces, part.begin);
+      if (piece == addend.pieces->end()) continue;
+      const bool begun = piece->range.begin <= part.begin;
+      part.end = std::min(part.end, begun ? piece->range.end : piece->range.begin);
+      if (begun) present.emplace_back(&*piece, addend.factor);
+    }
+    if (keep && present.empty()) continue;
+    offload::TensorSum& sum = sums.emplace_back(offload::TensorSum{.out = cut(out, part)});
+    if (keep) sum.terms.push_back({sum.out});
+    for (const auto& [piece, factor] : present) sum.terms.push_back({cut(*piece, part), factor});
+  }
+  offload::weighted_sum(sums, store_.options().threads);
+}
+
+void Communicator::deposit(Unit& unit, Range part, bool keep, std::vector<Addend> addends) {
+  offload::Array& gradients = unit.gradients();
+  if (gradients.rests_on(channel_.device())) return add({part, gradients[part]}, keep, addends);
+  // What leaves the device is a mean, which the model's dtype can hold, and is scaled on arrival.
+  float total = 0;
+  for (const Addend& addend : addends) total += addend.factor;
+  for (Addend& addend : addends) addend.factor /= total;
+  const at::Tensor mean = box(outboxes_, rank_, unit.plan().dtype, part.size());
+  add({part, mean}, /*keep=*/false, addends);
+  gradients.accumulate(part, mean, total, keep);
+}
+
+at::Tensor Communicator::outgoing(const Pieces& pieces, Range part, at::ScalarType wire, int peer) {
+  const auto first = piece_from(pieces, part.begin);
+  if (first != pieces.end() && (first->range & part) == part &&
+      first->values.scalar_type() == wire) {
+    return cut(*first, part);
+  }
+  at::Tensor packed = box(outboxes_, peer, wire, part.size());
+  add({part, packed}, /*keep=*/false, {{&pieces, 1}});
+  return packed;
+}
+
+at::Tensor Communicator::box(std::vector<at::Tensor>& boxes, int rank, at::ScalarType dtype,
+                             int64_t numel) {
+  if (!boxes[rank].defined()) {
+    boxes[rank] =
+        store_.ledger().allocate(MemoryKind::buffers, channel_.device(), at::kFloat, round_numel_);
+  }
+  return boxes[rank].view(dtype).narrow(0, 0, numel);
+}
+
+}  // namespace tessera::zero

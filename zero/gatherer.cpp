@@ -1,0 +1,259 @@
+#include "zero/gatherer.h"
+
+#include <c10/util/ScopeExit.h>
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+#include <bit>
+#include <shared_mutex>
+#include <unordered_map>
+#include <utility>
+
+#include "tessera/error.h"
+#include "zero/intercept/intercept.h"
+
+namespace tessera::zero {
+
+struct Gatherer::Slot : Task {
+  Slot(Gatherer& owner, Unit& of) : gatherer(owner), unit(of) {}
+
+  int64_t numel() const { return unit.whole().size(); }
+  bool leads() const override { return numel() <= gatherer.shards_.plan().prefetch_numel; }
+  bool due() const override {
+    return !memory.defined() &&
+           gatherer.prefetched_numel_ + numel() <= gatherer.shards_.plan().prefetch_numel;
+  }
+  void issue(bool wanted) override { gatherer.issue(*this, wanted); }
+
+  Gatherer& gatherer;
+  Unit& unit;
+  TaskId id = 0;
+  int64_t capacity = 0;  ///< Of the memory that it takes from the pool.
+  at::Tensor memory;
+  offload::Fence arrival;
+  std::optional<std::list<Slot*>::iterator> place;  ///< In `used_`.
+  bool shown = false;                               ///< The parameters point at `memory`.
+  bool edited = false;
+  int pins = 0;
+};
+
+/// Of the whole process, so that one engine's backward finds another's weights.
+struct Gatherer::Registry {
+  std::shared_mutex mutex;
+  std::unordered_map<const c10::StorageImpl*, Slot*> slots;
+  std::vector<Gatherer*> gatherers;
+  std::map<const Ranks*, int> passes;  ///< Under way.
+};
+
+Gatherer::Registry& Gatherer::registry() {
+  static auto* const instance = new Registry;  // An engine may be a global.
+  return *instance;
+}
+
+Gatherer::Gatherer(Shards& shards, WeightSink sink)
+    : shards_(shards), sequencer_(shards.ranks().sequencer()), sink_(std::move(sink)) {
+  // Units within a factor of two share one size of memory.
+  const auto size_class = [](const Unit& unit) { return std::bit_width<uint64_t>(unit.bytes()); };
+  std::map<uint64_t, int64_t> largest;
+  for (const Unit& unit : shards.units()) {
+    int64_t& bytes = largest[size_class(unit)];
+    if (unit.plan().shards_weights) bytes = std::max(bytes, unit.bytes());
+  }
+  const std::unique_lock lock(registry().mutex);
+  for (Unit& unit : shards.units()) {
+    if (!unit.plan().shards_weights) continue;
+    Slot& slot = *(slots_[&unit] = std::make_unique<Slot>(*this, unit));
+    slot.id = sequencer_.enrol(slot);
+    slot.capacity =
+        largest[size_class(unit)] / static_cast<int64_t>(c10::elementSize(unit.plan().dtype));
+    for (const Parameter* each : unit.parameters) registry().slots[&each->storage()] = &slot;
+  }
+  if (slots_.empty()) return;
+  registry().gatherers.push_back(this);
+  set_default_handler(&on_operator);
+}
+
+Gatherer::~Gatherer() {
+  const std::unique_lock lock(registry().mutex);
+  std::erase(registry().gatherers, this);
+  for (const auto& [unit, slot] : slots_) {
+    sequencer_.withdraw(slot->id);
+    for (const Parameter* each : unit->parameters) registry().slots.erase(&each->storage());
+  }
+}
+
+void Gatherer::run(Ranks& ranks, Pass pass, const std::function<void()>& work) {
+  std::unique_lock lock(registry().mutex);
+  std::vector<Gatherer*> gatherers = registry().gatherers;
+  std::erase_if(gatherers, [&](Gatherer* each) { return &each->shards_.ranks() != &ranks; });
+  const bool outermost = registry().passes[&ranks]++ == 0;
+  lock.unlock();
+  const auto leave = c10::make_scope_exit([&] {
+    if (outermost) {
+      for (Gatherer* each : gatherers) each->end(pass);
+    }
+    lock.lock();
+    if (--registry().passes[&ranks] == 0) registry().passes.erase(&ranks);
+  });
+  if (gatherers.empty()) return work();
+  if (outermost) {
+    for (Gatherer* each : gatherers) {
+      if (pass == Pass::forward) each->release_all();
+    }
+    ranks.sequencer().advance();
+  }
+  const InterceptOperators intercept;
+  work();
+}
+
+void Gatherer::on_operator(const OperatorCall& call) {
+  c10::SmallVector<std::pair<Slot*, bool>, 4> needed;
+  {
+    const std::shared_lock lock(registry().mutex);
+    call.for_each_tensor([&](const at::Tensor& tensor, bool written) {
+      if (!tensor.has_storage()) return;
+      const auto found = registry().slots.find(tensor.storage().unsafeGetStorageImpl());
+      if (found == registry().slots.end()) return;
+      if (!registry().passes.contains(&found->second->gatherer.shards_.ranks())) {
+        throw UsageError("the weights of " + found->second->unit.name() +
+                         " belong to an engine of another World; give both engines the same one");
+      }
+      needed.emplace_back(found->second, written);
+    });
+  }
+  for (const auto& [slot, written] : needed) ++slot->pins;
+  const auto unpin_all = c10::make_scope_exit([&] {
+    for (const auto& [slot, written] : needed) --slot->pins;
+  });
+  for (const auto& [slot, written] : needed) slot->gatherer.touch(*slot);
+  for (const auto& [slot, written] : needed) slot->edited |= written;
+  call.proceed();
+}
+
+void Gatherer::touch(Slot& slot) {
+  if (slot.place) used_.splice(used_.end(), used_, *slot.place);
+  if (slot.shown) return;
+  const PauseInterception pause;
+  if (!slot.place) {
+    sequencer_.note(slot.id);
+    release_down_to(shards_.plan().keep_numel - slot.numel());
+    if (!slot.memory.defined()) sequencer_.demand(slot.id);
+    // What was fetched for an earlier place in the script was for a branch not taken.
+    while (prefetched_.front() != &slot) release(*prefetched_.front());
+    use(slot);
+    sequencer_.advance();
+  }
+  show(slot);
+}
+
+void Gatherer::issue(Slot& slot, bool wanted) {
+  Communicator& communicator = shards_.communicator();
+  if (std::exchange(slot.edited, false)) communicator.keep_weights(slot.unit, slot.memory);
+  const at::Tensor memory = take_memory(slot.unit);
+  const offload::Fence arrival = communicator.gather_weights(slot.unit, memory);
+  if (!wanted || slot.memory.defined()) return give_back(memory);
+  slot.memory = memory;
+  slot.arrival = arrival;
+  prefetched_.push_back(&slot);
+  prefetched_numel_ += slot.numel();
+  report(WeightEvent::Action::gather, slot.unit);
+}
+
+void Gatherer::use(Slot& slot) {
+  std::erase(prefetched_, &slot);
+  prefetched_numel_ -= slot.numel();
+  slot.place = used_.insert(used_.end(), &slot);
+  used_numel_ += slot.numel();
+}
+
+void Gatherer::show(Slot& slot) {
+  slot.arrival.join(shards_.plan().device);
+  for (const Parameter* parameter : slot.unit.parameters) parameter->bind(slot.memory);
+  slot.shown = true;
+}
+
+void Gatherer::hide(Slot& slot) {
+  if (std::exchange(slot.edited, false)) {
+    shards_.communicator().keep_weights(slot.unit, slot.memory);
+  }
+  if (!std::exchange(slot.shown, false)) return;
+  for (const Parameter* parameter : slot.unit.parameters) parameter->unbind();
+}
+
+void Gatherer::release(Slot& slot) {
+  hide(slot);
+  if (slot.place) {
+    used_.erase(*slot.place);
+    slot.place.reset();
+    used_numel_ -= slot.numel();
+  } else {
+    std::erase(prefetched_, &slot);
+    prefetched_numel_ -= slot.numel();
+  }
+  give_back(std::exchange(slot.memory, {}));
+  report(WeightEvent::Action::release, slot.unit);
+}
+
+void Gatherer::release_down_to(int64_t numel) {
+  for (auto next = used_.begin(); next != used_.end() && used_numel_ > numel;) {
+    Slot& slot = **next++;
+    if (slot.pins == 0) release(slot);
+  }
+}
+
+void Gatherer::release_all() {
+  while (!prefetched_.empty()) release(*prefetched_.front());
+  release_down_to(0);
+}
+
+void Gatherer::end(Pass pass) {
+  while (!prefetched_.empty()) release(*prefetched_.front());
+  release_down_to(pass == Pass::forward ? shards_.plan().keep_numel : 0);
+  for (Slot* slot : used_) {
+    if (slot->pins == 0) hide(*slot);
+  }
+}
+
+at::Tensor Gatherer::pin(Unit& unit) {
+  Slot& slot = *slots_.at(&unit);
+  issue(slot, /*wanted=*/true);
+  if (!slot.place) use(slot);
+  show(slot);
+  ++slot.pins;
+  return slot.memory;
+}
+
+void Gatherer::unpin(Unit& unit) {
+  Slot& slot = *slots_.at(&unit);
+  slot.edited = true;
+  if (--slot.pins == 0) release(slot);
+}
+
+at::Tensor Gatherer::memory_of(const Unit& unit) const {
+  const auto slot = slots_.find(&unit);
+  return slot != slots_.end() ? slot->second->memory : at::Tensor();
+}
+
+at::Tensor Gatherer::take_memory(const Unit& unit) {
+  const at::ScalarType dtype = unit.plan().dtype;
+  const int64_t numel = slots_.at(&unit)->capacity;
+  std::vector<at::Tensor>& free = free_[{dtype, numel}];
+  if (free.empty()) {
+    return shards_.store().ledger().allocate(MemoryKind::gathered_weights, shards_.plan().device,
+                                             dtype, numel);
+  }
+  at::Tensor memory = std::move(free.back());
+  free.pop_back();
+  return memory;
+}
+
+void Gatherer::give_back(const at::Tensor& memory) {
+  free_[{memory.scalar_type(), memory.numel()}].push_back(memory);
+}
+
+void Gatherer::report(WeightEvent::Action action, const Unit& unit) {
+  gathered_bytes_ += action == WeightEvent::Action::gather ? unit.bytes() : -unit.bytes();
+  if (sink_) sink_({action, unit.name(), unit.bytes(), gathered_bytes_});
+}
+
+}  // namespace tessera::zero

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "zero/shards.h"
+
+// Note [Gathering]
+// C++ modules have no hooks, so weights are found in the arguments of operators. A unit is gathered
+// into a slot when an operator first needs it, or earlier by the sequencer's script, and released
+// when newer ones need its room. Slots need no fences of their own: the channel fills them in
+// order, and only after what the compute stream has been given so far.
+namespace tessera::zero {
+
+struct OperatorCall;
+
+/// Makes the weights of sharded units whole while they are used. See Note [Gathering].
+class Gatherer {
+ public:
+  enum class Pass { forward, backward };
+
+  Gatherer(Shards& shards, WeightSink sink);
+  Gatherer(const Gatherer&) = delete;
+  Gatherer& operator=(const Gatherer&) = delete;
+  ~Gatherer();
+
+  /// For the body of a call. Runs `work`, whose operators may use the weights of any engine of
+  /// these ranks. The last units of a forward keep their memory, as backward starts with them.
+  static void run(Ranks& ranks, Pass pass, const std::function<void()>& work);
+
+  /// For `Sequencer::lockstep`. Gathers a sharded unit until `unpin`, and returns its memory.
+  at::Tensor pin(Unit& unit);
+  /// Keeps this rank's shard of that memory.
+  void unpin(Unit& unit);
+  /// Its gathered memory, or nothing.
+  at::Tensor memory_of(const Unit& unit) const;
+
+  /// Releases all but pinned units. Call it before the shards change.
+  void release_all();
+
+ private:
+  struct Slot;
+  struct Registry;
+
+  static Registry& registry();
+  static void on_operator(const OperatorCall& call);
+
+  void touch(Slot& slot);
+  void issue(Slot& slot, bool wanted);
+  void use(Slot& slot);
+  void show(Slot& slot);
+  void hide(Slot& slot);
+  void release(Slot& slot);
+  void release_down_to(int64_t numel);
+  void end(Pass pass);
+  at::Tensor take_memory(const Unit& unit);
+  void give_back(const at::Tensor& memory);
+  void report(WeightEvent::Action action, const Unit& unit);
+
+  Shards& shards_;
+  Sequencer& sequencer_;
+  WeightSink sink_;
+  std::map<const Unit*, std::unique_ptr<Slot>> slots_;
+  std::list<Slot*> used_;  ///< The most recently used last.
+  int64_t used_numel_ = 0;
+  std::deque<Slot*> prefetched_;
+  int64_t prefetched_numel_ = 0;
+  int64_t gathered_bytes_ = 0;
+  std::map<std::pair<at::ScalarType, int64_t>, std::vector<at::Tensor>> free_;
+};
+
+}  // namespace tessera::zero

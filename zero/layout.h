@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "offload/range.h"
+
+// How parameters are packed into units. It depends on the model and the number of ranks alone.
+namespace tessera::zero {
+
+using offload::Range;
+
+/// Every parameter and every shard starts at a multiple of this many elements.
+inline constexpr int64_t kAlignment = 16;
+
+struct LayoutItem {
+  std::string name;  ///< Dots separate the modules on its path.
+  int64_t numel = 0;
+  int family = 0;  ///< Items share a unit only within a family.
+  /// The module that forms its unit, if the user chose one.
+  std::optional<std::string> unit = {};
+};
+
+struct UnitLayout {
+  std::string name;
+  std::vector<size_t> items = {};
+  std::vector<Range> ranges = {};  ///< Of each item.
+  int64_t numel = 0;               ///< With padding, so that the shards are equal.
+};
+
+/// Packs `items`, given in the order of the module tree, into units of at most `unit_numel`
+/// elements. A module that fits is never split, and a larger tensor is a unit by itself.
+std::vector<UnitLayout> lay_out(std::span<const LayoutItem> items, int64_t unit_numel, int ranks);
+
+}  // namespace tessera::zero

@@ -1,0 +1,60 @@
+#include "zero/parameter.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty.h>
+
+#include <utility>
+
+#include "zero/intercept/intercept.h"
+
+namespace tessera::zero {
+
+Parameter::Parameter(std::string own_name, at::Tensor handle)
+    : name(std::move(own_name)),
+      tensor(std::move(handle)),
+      sizes(tensor.sizes().vec()),
+      strides(tensor.is_non_overlapping_and_dense()
+                  ? tensor.strides().vec()
+                  : at::infer_dense_strides(tensor.sizes(), tensor.strides())),
+      absence_("The weight \"" + name +
+               "\" is sharded at ZeRO stage 3, and this rank does not hold it now. Use it through "
+               "operators inside Engine::forward, or inside Engine::with_gathered. To get whole "
+               "weights, call Engine::state_dict, or end training with Engine::destroy.") {}
+
+at::Tensor Parameter::flatten(const at::Tensor& whole) const {
+  bool in_order = true;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    in_order &= sizes[i] == 1 || whole.stride(static_cast<int64_t>(i)) == strides[i];
+  }
+  const at::Tensor values = whole.detach();
+  if (in_order) return values.as_strided({values.numel()}, {1});
+  at::Tensor flat = at::empty({values.numel()}, values.options());
+  shape(flat).copy_(values);
+  return flat;
+}
+
+at::Tensor Parameter::shape(const at::Tensor& flat) const {
+  return flat.as_strided(sizes, strides);
+}
+
+at::Tensor Parameter::vacant(const at::TensorOptions& options, const std::string& message) const {
+  return vacant_tensor(sizes, strides, options, message);
+}
+
+void Parameter::take_over(const at::TensorOptions& options, bool keep_storage) {
+  const bool suits = tensor.dtype() == options.dtype() && tensor.device() == options.device() &&
+                     tensor.strides() == at::IntArrayRef(strides) && tensor.storage_offset() == 0 &&
+                     tensor.storage().nbytes() == tensor.nbytes();
+  tensor.mutable_grad().reset();
+  if (!keep_storage || !suits) tensor.set_data(vacant(options, absence_));
+  home_ = tensor.variable_data();
+  unbind();
+}
+
+void Parameter::bind(const at::Tensor& memory) const {
+  occupy(storage(), shared_pointer(memory, range.begin));
+}
+
+void Parameter::unbind() const { vacate(storage(), absence_); }
+
+}  // namespace tessera::zero

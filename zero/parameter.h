@@ -1,0 +1,56 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+#include <vector>
+
+#include "offload/range.h"
+
+// Note [Storage]
+// A parameter keeps its TensorImpl, by which models and optimizers know it, and has a StorageImpl
+// to itself. Only that storage's pointer moves, so views and saved tensors follow it. Within a unit
+// the elements lie in the order of the parameter's memory, so every memory format is kept.
+namespace tessera::zero {
+
+class Unit;
+
+/// One of the model's parameters, and its segment of a unit. See Note [Storage].
+class Parameter {
+ public:
+  Parameter(std::string own_name, at::Tensor handle);
+
+  /// The elements of `whole`, which has the parameter's shape, in the order of the unit.
+  at::Tensor flatten(const at::Tensor& whole) const;
+  /// The reverse, as a view.
+  at::Tensor shape(const at::Tensor& flat) const;
+  /// A tensor of the parameter's shape without memory. Any access to it throws `message`.
+  at::Tensor vacant(const at::TensorOptions& options, const std::string& message) const;
+
+  /// Gives up the parameter's memory, and moves it to this dtype and device. Its storage stays if
+  /// `keep_storage` and nothing stands against that.
+  void take_over(const at::TensorOptions& options, bool keep_storage);
+  /// Points it at its segment of `memory`, a whole unit, which it then keeps alive.
+  void bind(const at::Tensor& memory) const;
+  void unbind() const;
+  c10::StorageImpl& storage() const { return *home_.storage().unsafeGetStorageImpl(); }
+
+  /// Whether `set_data` or `torch::load` has given it other memory.
+  bool has_moved() const { return tensor.storage().unsafeGetStorageImpl() != &storage(); }
+  void move_back() const { tensor.set_data(home_); }
+
+  std::string name;
+  at::Tensor tensor;
+  std::vector<int64_t> sizes;
+  std::vector<int64_t> strides;
+  size_t index = 0;  ///< Among all of the engine's.
+  Unit* unit = nullptr;
+  offload::Range range;
+  int64_t steps = 0;  ///< Fused updates that its optimizer state has seen.
+
+ private:
+  at::Tensor home_;
+  std::string absence_;
+};
+
+}  // namespace tessera::zero

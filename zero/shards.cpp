@@ -1,0 +1,168 @@
+#include "zero/shards.h"
+
+#include <ATen/ops/empty.h>
+
+#include <utility>
+
+#include "tessera/error.h"
+
+namespace tessera::zero {
+namespace {
+
+at::Tensor segment(const Parameter& parameter, const at::Tensor& flat, Range part) {
+  return flat.narrow(0, part.begin - parameter.range.begin, part.size());
+}
+
+}  // namespace
+
+std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, const Plan& plan,
+                                    int rank, int ranks) {
+  std::vector<LayoutItem> items;
+  double trained = 0;
+  for (const ParameterSpec& each : parameters) {
+    const int family = static_cast<int>(each.dtype) * 4 + each.idle * 2 + each.persistent;
+    items.push_back({each.name, each.tensor.numel(), family, each.unit});
+    if (!each.idle) trained += static_cast<double>(each.tensor.numel());
+  }
+  std::vector<PlannedUnit> units;
+  double passed = 0;
+  for (UnitLayout& layout : lay_out(items, plan.unit_numel, ranks)) {
+    const ParameterSpec& first = parameters[layout.items.front()];
+    UnitPlan unit{.dtype = first.dtype,
+                  .gradient_dtype = plan.accumulation,
+                  .rank = rank,
+                  .ranks = ranks,
+                  .shards_state = plan.shards_state(),
+                  .shards_weights = plan.shards_weights() && !first.persistent};
+    unit.weights = unit.gradients = unit.state = {plan.device};
+    if (unit.shards_weights && plan.offloaded_weights) unit.weights = *plan.offloaded_weights;
+    if (plan.offloaded_state && (first.idle || passed < plan.offload_ratio * trained)) {
+      unit.state = *plan.offloaded_state;
+      unit.gradients = plan.shards_weights() ? unit.state : offload::Placement{};
+    }
+    for (const Range& range : layout.ranges) {
+      if (!first.idle) passed += static_cast<double>(range.size());
+    }
+    units.push_back({std::move(layout), std::move(unit)});
+  }
+  return units;
+}
+
+Shards::Shards(Ranks& ranks, Plan plan, offload::Store& store)
+    : ranks_(ranks), plan_(std::move(plan)), store_(store), communicator_(ranks, plan_, store) {}
+
+void Shards::fill(std::span<const ParameterSpec> specs, std::span<const PlannedUnit> units,
+                  const Source& source) {
+  for (const ParameterSpec& spec : specs) {
+    parameters_.emplace_back(spec.name, spec.tensor);
+    parameters_.back().index = parameters_.size() - 1;
+  }
+  for (const auto& [layout, plan] : units) {
+    Unit& unit = units_.emplace_back(store_, layout, plan);
+    std::vector<at::Tensor> values(layout.items.size());
+    for (size_t i = 0; i < layout.items.size(); ++i) {
+      Parameter& parameter = *unit.parameters.emplace_back(&parameters_[layout.items[i]]);
+      parameter.unit = &unit;
+      parameter.range = layout.ranges[i];
+      if (ranks_.rank() != 0) continue;
+      values[i] = parameter.flatten(source(parameter)).to(at::kCPU).to(plan.dtype);
+    }
+    ranks_.sequencer().lockstep("the first weights of " + unit.name(), [&] {
+      for (size_t i = 0; i < values.size(); ++i) {
+        distribute_values(*unit.parameters[i], 0, values[i], at::dtype(unit.plan().dtype));
+      }
+      publish(unit);
+      store_.finish();
+    });
+    for (Parameter* parameter : unit.parameters) {
+      parameter->take_over(at::dtype(plan.dtype).device(plan_.device),
+                           specs[parameter->index].keep_storage);
+      if (!plan.shards_weights) parameter->bind(unit.weights()[unit.whole()]);
+    }
+  }
+}
+
+void Shards::adopt(Parameter& parameter, const at::Tensor& whole) {
+  if (parameter.tensor.sizes() != at::IntArrayRef(parameter.sizes)) {
+    throw UsageError(c10::str("the parameter \"", parameter.name, "\" changed its shape from ",
+                              at::IntArrayRef(parameter.sizes), " to ", parameter.tensor.sizes(),
+                              "; call Engine::destroy first, and initialize a new engine after"));
+  }
+  Unit& unit = *parameter.unit;
+  const at::Tensor flat = parameter.flatten(parameter.tensor);
+  if (whole.defined()) whole.narrow(0, parameter.range.begin, flat.numel()).copy_(flat);
+  if (!unit.plan().shards_weights) unit.weights().write(parameter.range, flat);
+  const Range owned = parameter.range & unit.owned();
+  if (!owned.empty()) unit.write_values(owned, segment(parameter, flat, owned));
+  parameter.move_back();
+}
+
+at::Tensor Shards::collect(const Parameter& parameter, int to, at::Device device,
+                           const std::function<at::Tensor(Range)>& read) {
+  const Unit& unit = *parameter.unit;
+  const auto receives_it = [to](int rank) { return to == kEveryRank || to == rank; };
+  const bool mine = receives_it(ranks_.rank());
+  if (!plan_.shards_state()) return mine ? read(parameter.range) : at::Tensor();
+
+  const Range owned = parameter.range & unit.owned();
+  const at::Tensor part = owned.empty() ? at::Tensor() : read(owned);
+  at::Tensor flat;
+  if (mine && part.defined() && owned == parameter.range) {
+    flat = part;
+  } else if (mine) {
+    flat = at::empty({parameter.range.size()}, at::dtype(at::kFloat).device(device));
+    if (part.defined()) segment(parameter, flat, owned).copy_(part);
+  }
+  std::vector<at::Tensor> sends(ranks_.size());
+  std::vector<at::Tensor> receives(ranks_.size());
+  for (int rank = 0; rank < ranks_.size(); ++rank) {
+    const Range theirs = parameter.range & unit.owned_by(rank);
+    if (receives_it(rank)) sends[rank] = part;
+    if (mine && !theirs.empty()) receives[rank] = segment(parameter, flat, theirs);
+  }
+  ranks_.exchange(device, sends, receives);
+  return flat;
+}
+
+at::Tensor Shards::collect_values(const Parameter& parameter, int to, at::Device device) {
+  return collect(parameter, to, device,
+                 [&](Range part) { return parameter.unit->read_values(part, device); });
+}
+
+void Shards::distribute(const Parameter& parameter, int from, const at::Tensor& flat,
+                        const at::TensorOptions& options,
+                        const std::function<void(Range, const at::Tensor&)>& write) {
+  const Unit& unit = *parameter.unit;
+  const Range owned = parameter.range & unit.owned();
+  const bool mine = from == kEveryRank || from == ranks_.rank();
+  at::Tensor part;
+  if (!owned.empty()) {
+    part = mine ? segment(parameter, flat, owned) : at::empty({owned.size()}, options);
+  }
+  if (from != kEveryRank) {
+    std::vector<at::Tensor> sends(ranks_.size());
+    std::vector<at::Tensor> receives(ranks_.size());
+    for (int rank = 0; mine && rank < ranks_.size(); ++rank) {
+      const Range theirs = parameter.range & unit.owned_by(rank);
+      if (!theirs.empty()) sends[rank] = segment(parameter, flat, theirs);
+    }
+    receives[from] = part;
+    ranks_.exchange(options.device(), sends, receives);
+  }
+  if (part.defined()) write(owned, part);
+}
+
+void Shards::distribute_values(const Parameter& parameter, int from, const at::Tensor& flat,
+                               const at::TensorOptions& options) {
+  distribute(parameter, from, flat, options, [&](Range part, const at::Tensor& values) {
+    parameter.unit->write_values(part, values);
+  });
+}
+
+void Shards::publish(Unit& unit) {
+  if (ranks_.size() == 1 || unit.kept() == unit.owned()) return;
+  communicator_.all_gather(unit, unit.weights()[unit.whole()],
+                           unit.weights().pending(unit.owned(), offload::Access::read));
+}
+
+}  // namespace tessera::zero

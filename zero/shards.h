@@ -1,0 +1,86 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "zero/communicator.h"
+
+namespace tessera::zero {
+
+/// As the end of a relay: each rank, with a copy of its own.
+inline constexpr int kEveryRank = -1;
+
+/// A parameter as the engine hands it over.
+struct ParameterSpec {
+  std::string name;
+  at::Tensor tensor;
+  at::ScalarType dtype = at::kFloat;  ///< That it will have.
+  bool idle = false;                  ///< It is not expected to train.
+  bool persistent = false;            ///< It stays whole at stage 3.
+  bool keep_storage = true;
+  std::optional<std::string> unit = {};
+};
+
+struct PlannedUnit {
+  UnitLayout layout;
+  UnitPlan plan;
+};
+
+/// Decides on the units, and allocates nothing.
+std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, const Plan& plan,
+                                    int rank, int ranks);
+
+/// One rank's share of a model: its units, and the ways to whole tensors and back.
+class Shards {
+ public:
+  /// On rank 0, a parameter's first values: of its shape, on any device and of any dtype.
+  using Source = std::function<at::Tensor(const Parameter&)>;
+
+  /// Collective.
+  Shards(Ranks& ranks, Plan plan, offload::Store& store);
+
+  /// For the body of a call. Takes the parameters over, a unit at a time.
+  void fill(std::span<const ParameterSpec> specs, std::span<const PlannedUnit> units,
+            const Source& source);
+
+  Ranks& ranks() const { return ranks_; }
+  const Plan& plan() const { return plan_; }
+  offload::Store& store() const { return store_; }
+  Communicator& communicator() { return communicator_; }
+  std::deque<Parameter>& parameters() { return parameters_; }
+  std::deque<Unit>& units() { return units_; }
+
+  /// Takes in the values of a parameter that has moved, and puts it back. `whole` is its unit's
+  /// gathered memory, if it has any.
+  void adopt(Parameter& parameter, const at::Tensor& whole = {});
+
+  // The rest is for `Sequencer::lockstep`. Flat tensors are in the order of the unit.
+
+  /// Brings the owned parts that `read` gives, in fp32 on `device`, together on rank `to`. The
+  /// result is flat, and undefined on the other ranks.
+  at::Tensor collect(const Parameter& parameter, int to, at::Device device,
+                     const std::function<at::Tensor(Range)>& read);
+  at::Tensor collect_values(const Parameter& parameter, int to, at::Device device);
+
+  /// Hands each rank its owned part of `flat`, which rank `from` has, with these options.
+  void distribute(const Parameter& parameter, int from, const at::Tensor& flat,
+                  const at::TensorOptions& options,
+                  const std::function<void(Range, const at::Tensor&)>& write);
+  void distribute_values(const Parameter& parameter, int from, const at::Tensor& flat,
+                         const at::TensorOptions& options);
+
+  /// Starts to send the owned weights to the ranks that keep a copy of them.
+  void publish(Unit& unit);
+
+ private:
+  Ranks& ranks_;
+  Plan plan_;
+  offload::Store& store_;
+  Communicator communicator_;
+  std::deque<Parameter> parameters_;
+  std::deque<Unit> units_;
+};
+
+}  // namespace tessera::zero

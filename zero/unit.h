@@ -1,0 +1,79 @@
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "kernels/rules.h"
+#include "offload/array.h"
+#include "zero/layout.h"
+#include "zero/parameter.h"
+
+// Note [Masters]
+// In fp32 the weights are the masters. A 16-bit weight has an fp32 master, which counts only while
+// it rounds to that weight. So an edit by any route wins, and masters can start as zeros.
+namespace tessera::zero {
+
+struct UnitPlan {
+  at::ScalarType dtype = at::kFloat;
+  at::ScalarType gradient_dtype = at::kFloat;
+  int rank = 0;
+  int ranks = 1;
+  bool shards_state = false;
+  bool shards_weights = false;
+  offload::Placement weights = {};
+  offload::Placement gradients = {};
+  offload::Placement state = {};  ///< The update runs on its device.
+};
+
+/// A flat run of parameters that is reduced, updated and gathered as one. All its arrays are
+/// indexed from the start of the unit, whichever part of it they hold.
+class Unit {
+ public:
+  Unit(offload::Store& store, const UnitLayout& layout, UnitPlan plan);
+
+  const std::string& name() const { return name_; }
+  const UnitPlan& plan() const { return plan_; }
+  Range whole() const { return {0, numel_}; }
+  /// The part whose gradient `rank` sums.
+  Range shard(int rank) const;
+  /// The part that `rank` updates: its shard, or at stage 0 everything.
+  Range owned_by(int rank) const { return plan_.shards_state ? shard(rank) : whole(); }
+  Range owned() const { return owned_by(plan_.rank); }
+  /// The part whose weights this rank keeps.
+  Range kept() const { return plan_.shards_weights ? owned() : whole(); }
+  int64_t bytes() const { return numel_ * static_cast<int64_t>(c10::elementSize(plan_.dtype)); }
+
+  offload::Array& weights() { return weights_; }
+  // These hold the owned part, and start as zeros when they are first asked for.
+  offload::Array& gradients();
+  offload::Array& masters();
+  offload::Array& state(int slot);
+  bool needs_masters() const { return plan_.dtype != at::kFloat; }
+  bool has_state(int slot) const { return static_cast<bool>(state_.at(slot)); }
+
+  /// An owned part's fp32 values, as a new tensor. See Note [Masters].
+  at::Tensor read_values(Range part, at::Device device);
+  /// Sets an owned part's weights and, if `values` are more precise than those, their masters.
+  void write_values(Range part, const at::Tensor& values);
+
+  std::vector<Parameter*> parameters;
+
+ private:
+  offload::Array& made(offload::Array& array, MemoryKind kind, const offload::Placement& placement,
+                       at::ScalarType dtype);
+
+  offload::Store& store_;
+  std::string name_;
+  int64_t numel_;
+  UnitPlan plan_;
+  offload::Array weights_;
+  offload::Array gradients_;
+  offload::Array masters_;
+  std::array<offload::Array, kernels::kStateSlots> state_;
+};
+
+/// A part of `array` as a new fp32 tensor.
+at::Tensor read_floats(offload::Array& array, Range part, at::Device device);
+
+}  // namespace tessera::zero
