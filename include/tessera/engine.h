@@ -26,6 +26,8 @@ class Module;
 
 namespace tessera {
 
+struct EngineCore;
+
 /// Any `torch::nn::Module`, given by `shared_ptr` or by its holder.
 struct ModulePtr : std::shared_ptr<torch::nn::Module> {
   template <class M>
@@ -56,6 +58,7 @@ struct EngineOptions {
   LogSink log = {};
   /// A safetensors file, or a folder of them, that fills the model's parameters and buffers.
   std::filesystem::path weights = {};
+  WeightSink on_weights = {};
 };
 
 struct BackwardOptions {
@@ -145,7 +148,8 @@ class TESSERA_API Engine {
 
   /// The main optimizer or a named one. Its groups' options are read at every update.
   std::shared_ptr<torch::optim::Optimizer> optimizer(const std::string& name = {}) const;
-  /// Replaces that optimizer's scheduler. The engine steps it after each applied update.
+  /// Replaces that optimizer's scheduler, or with `{}` removes it. The engine steps it after each
+  /// applied update.
   void set_scheduler(const SchedulerSource& scheduler, const std::string& name = {});
   /// Collective. Steps a `ReduceLROnPlateauScheduler` with the mean of the ranks' metrics.
   void step_scheduler(double metric, const std::string& name = {});
@@ -206,10 +210,9 @@ class TESSERA_API Engine {
 
  private:
   friend class Ema;
-  struct State;
 
-  explicit Engine(std::shared_ptr<State> state);
-  State& state() const;
+  explicit Engine(std::shared_ptr<EngineCore> core);
+  EngineCore& core() const;
   void run_forward(const std::function<void()>& fn);
   at::Tensor to_device(const at::Tensor& input) const;
 
@@ -226,7 +229,7 @@ class TESSERA_API Engine {
     }
   }
 
-  std::shared_ptr<State> state_;
+  std::shared_ptr<EngineCore> core_;
 };
 
 }  // namespace tessera

@@ -3,7 +3,9 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <iosfwd>
+#include <string>
 
 #include "tessera/export.h"
 
@@ -38,6 +40,19 @@ struct TESSERA_API MemoryReport {
   /// The part of the host's bytes that is locked in memory.
   int64_t pinned_bytes = 0;
 };
+
+/// At stage 3: a unit of weights became whole on this rank, or ceased to be.
+struct WeightEvent {
+  enum class Action { gather, release };
+
+  Action action = Action::gather;
+  std::string module;  ///< The unit's module, or its first and last as "first .. last".
+  int64_t bytes = 0;
+  int64_t total_bytes = 0;  ///< Of all units that are whole after this event.
+};
+
+/// Called from inside `forward` and `backward`. It must not call the engine.
+using WeightSink = std::function<void(const WeightEvent&)>;
 
 /// Prints the report as a table.
 TESSERA_API std::ostream& operator<<(std::ostream& out, const MemoryReport& report);

@@ -45,14 +45,15 @@ using SchedulerSource =
 
 enum class ParameterKind {
   bias,       ///< Its own name, without its module's, contains "bias".
-  norm,       ///< It belongs to a module whose class name contains "Norm".
-  embedding,  ///< It belongs to a module whose class name contains "Embedding".
+  norm,       ///< It belongs to a module whose class name has the word "Norm".
+  embedding,  ///< It belongs to a module whose class name has the word "Embedding".
 };
 
 /// Parameters that share a rate and a decay. What it leaves unset comes from the optimizer.
 ///
 /// It holds `params`, and every parameter that fits one of `match` (if given) and one of `kinds`
-/// (if given). In a pattern, `*` stands for any text and `?` for one character.
+/// (if given). In a pattern, `*` stands for any text and `?` for one character. A pattern
+/// fits a parameter if it fits its whole name, or that of a module above it.
 struct ParameterGroup {
   std::vector<at::Tensor> params = {};
   std::vector<std::string> match = {};

@@ -1,0 +1,101 @@
+#include "engine/core.h"
+
+#include <algorithm>
+#include <iostream>
+#include <utility>
+
+#include "engine/world_access.h"
+#include "tessera/error.h"
+#include "zero/intercept/intercept.h"
+
+namespace tessera {
+namespace {
+
+/// All ranks have the same to say, so only the first prints it.
+LogSink standard_error_of(int rank) {
+  return [rank](LogLevel level, std::string_view line) {
+    constexpr std::array<const char*, 3> kLabels = {"", "notice: ", "warning: "};
+    if (rank != 0) return;
+    std::cerr << c10::str("tessera: ", kLabels.at(static_cast<size_t>(level)), line, "\n");
+  };
+}
+
+}  // namespace
+
+EngineCore::EngineCore(World its_world, ModulePtr its_model, const LogSink& sink)
+    : world(std::move(its_world)),
+      ranks(WorldAccess::ranks(world)),
+      model(std::move(its_model)),
+      log(sink ? sink : standard_error_of(world.rank())) {}
+
+EngineCore::~EngineCore() {
+  if (store) store->drain();
+}
+
+void EngineCore::call(zero::Call call, const Body& body) {
+  const std::string name = call.name;
+  if (!name.starts_with("Ema")) call.name = "Engine::" + name;
+  if (number > 0) call.name += c10::str(" of engine ", number);
+  call.check = [&, check = std::move(call.check)] {
+    if (!broken.empty()) throw UsageError(call.name + ": " + broken);
+    adopt_moved();
+    if (check) check();
+  };
+  sequencer().call(call, [&](const zero::Ballots& ballots) {
+    timed(store->options().spans, offload::Lane::compute, name, {}, 0, [&] { body(ballots); });
+  });
+}
+
+void EngineCore::call_on_shards(const std::string& name, const std::function<void()>& body) {
+  call({.name = name}, [&](const zero::Ballots& /*ballots*/) {
+    gatherer->release_all();
+    ranks.channel(shards->plan().device).finish();
+    body();
+  });
+}
+
+void EngineCore::require_between_calls(const std::string& name) const {
+  if (!sequencer().in_call() && !lent) return;
+  throw UsageError(name + " cannot run inside forward, backward, with_gathered or " +
+                   "Ema::with_weights; call it after that has returned");
+}
+
+void EngineCore::adopt_moved() {
+  if (std::ranges::none_of(shards->parameters(), &zero::Parameter::has_moved)) return;
+  const zero::PauseInterception pause;
+  gatherer->release_all();
+  ranks.channel(shards->plan().device).finish();
+  for (zero::Parameter& parameter : shards->parameters()) {
+    if (parameter.has_moved()) shards->adopt(parameter, gatherer->memory_of(*parameter.unit));
+  }
+}
+
+std::vector<size_t> EngineCore::select(const char* operation,
+                                       const std::vector<std::string>& patterns) const {
+  return inventory->select(patterns, [&](const std::string& miss) {
+    throw UsageError(c10::str(operation, ": ", miss));
+  });
+}
+
+void EngineCore::clear_window() {
+  window->reset();
+  reducer->clear();
+  contributed = window_spoilt = false;
+}
+
+void EngineCore::hand_back() {
+  sequencer().call({.name = "Engine::destroy"}, [&](const zero::Ballots& /*ballots*/) {
+    adopt_moved();
+    gatherer->release_all();
+    for (zero::Unit& unit : shards->units()) {
+      if (!unit.plan().shards_weights) continue;
+      const at::Tensor whole = store->ledger().allocate(MemoryKind::weights, shards->plan().device,
+                                                        unit.plan().dtype, unit.whole().size());
+      sequencer().lockstep("the weights of " + unit.name(),
+                           [&] { shards->communicator().gather_weights(unit, whole); });
+      for (const zero::Parameter* parameter : unit.parameters) parameter->bind(whole);
+    }
+  });
+}
+
+}  // namespace tessera

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/config/resolve.h"
+#include "engine/freezer.h"
+#include "engine/inventory.h"
+#include "engine/loss_scaler.h"
+#include "engine/optim/optimizers.h"
+#include "engine/trace.h"
+#include "engine/window.h"
+#include "tessera/engine.h"
+#include "zero/gatherer.h"
+#include "zero/gradient_hooks.h"
+#include "zero/reducer.h"
+
+namespace tessera {
+
+struct Counters {
+  int64_t applied() const { return global_steps - skipped_steps; }
+
+  int64_t global_steps = 0;
+  int64_t global_samples = 0;
+  int64_t micro_steps = 0;
+  int64_t skipped_steps = 0;
+  int64_t skipped_in_a_row = 0;
+  bool last_applied = false;
+};
+
+/// The parts of an engine, in the order in which `initialize` builds them.
+struct EngineCore {
+  using Body = std::function<void(const zero::Ballots&)>;
+  using ReadPart = std::function<at::Tensor(zero::Unit&, zero::Range)>;
+
+  EngineCore(World its_world, ModulePtr its_model, const LogSink& sink);
+  EngineCore(const EngineCore&) = delete;
+  EngineCore& operator=(const EngineCore&) = delete;
+  ~EngineCore();
+
+  const config::Settings& settings() const { return resolved.settings; }
+  zero::Sequencer& sequencer() const { return ranks.sequencer(); }
+
+  /// Runs `body` as a collective call of this engine, after `adopt_moved`.
+  void call(zero::Call call, const Body& body);
+  /// The same for a call that reads or changes shards: gathered weights are written back first.
+  void call_on_shards(const std::string& name, const std::function<void()>& body);
+  /// Throws if a call is under way, or an EMA has lent its weights.
+  void require_between_calls(const std::string& name) const;
+  /// Takes in parameters that `set_data` or `torch::load` gave other memory.
+  void adopt_moved();
+  /// Throws if one of `patterns` fits no parameter.
+  std::vector<size_t> select(const char* operation, const std::vector<std::string>& patterns) const;
+  /// For the body of a call. The parameters as `read` gives their owned parts, and the buffers.
+  StateDict whole_state(const StateDictOptions& options, const ReadPart& read);
+  /// Starts a new accumulation window.
+  void clear_window();
+  /// Collective. Gives every parameter whole weights of its own.
+  void hand_back();
+
+  World world;
+  zero::Ranks& ranks;
+  ModulePtr model;
+  std::vector<NamedModule> modules;
+  LogSink log;
+  int64_t number = 0;  ///< Among the engines of its world.
+  config::Resolved resolved;
+  std::optional<Inventory> inventory;
+  std::optional<Freezer> freezer;
+  std::optional<Trace> trace;
+  std::optional<offload::Store> store;
+  std::optional<zero::Shards> shards;
+  std::optional<zero::Gatherer> gatherer;
+  std::optional<zero::Reducer> reducer;
+  std::optional<optim::Optimizers> optimizers;
+  std::optional<zero::GradientHooks> hooks;
+  std::optional<Window> window;
+  std::optional<LossScaler> scaler;
+
+  Counters counters;
+  bool filled = false;       ///< Every rank has taken the parameters over.
+  bool holds = false;        ///< See Note [Additive reduction].
+  bool contributed = false;  ///< This rank has had a weight above 0 in the window.
+  bool lent = false;         ///< The weights are an EMA's.
+  bool window_spoilt = false;
+  std::string broken;  ///< Why no call may follow, once that is so.
+};
+
+}  // namespace tessera

@@ -1,0 +1,224 @@
+#include "engine/inventory.h"
+
+#include <torch/nn/module.h>
+
+#include <algorithm>
+#include <cctype>
+#include <map>
+
+#include "engine/config/nearest.h"
+#include "tessera/error.h"
+
+namespace tessera {
+namespace {
+
+/// Whether the module's own class name has `word` as a whole word: "RMSNormImpl" has "Norm", and
+/// "NormalizingFlow" does not.
+bool class_has(const torch::nn::Module& module, std::string_view word) {
+  std::string name = module.name().substr(0, module.name().find('<'));
+  name = name.substr(name.rfind(':') + 1);
+  for (size_t at = name.find(word); at != std::string::npos; at = name.find(word, at + 1)) {
+    if (std::islower(static_cast<unsigned char>(name[at + word.size()])) == 0) return true;
+  }
+  return false;
+}
+
+void check_trainable(const std::string& name, const at::Tensor& tensor) {
+  const auto refuse = [&](const auto&... parts) {
+    throw UsageError(c10::str("the parameter \"", name, "\" ", parts...));
+  };
+  const at::ScalarType dtype = tensor.scalar_type();
+  if (dtype != at::kFloat && dtype != at::kHalf && dtype != at::kBFloat16) {
+    refuse("is ", dtype, ", which tessera cannot train; convert it to Float, or register it as a ",
+           "buffer if it does not train");
+  }
+  if (tensor.layout() != at::kStrided) refuse("is sparse; convert it with to_dense()");
+  if (tensor.is_meta()) refuse("is on the meta device; build it with tessera::build_deferred");
+  if (!tensor.is_leaf()) refuse("is computed from another tensor; detach it when you register it");
+}
+
+/// The bytes of its storage from its first element to its last.
+std::pair<int64_t, int64_t> extent_of(const at::Tensor& tensor) {
+  int64_t last = tensor.storage_offset();
+  for (int64_t i = 0; i < tensor.dim(); ++i) last += (tensor.size(i) - 1) * tensor.stride(i);
+  return {tensor.storage_offset() * tensor.element_size(), (last + 1) * tensor.element_size()};
+}
+
+}  // namespace
+
+bool fits(std::string_view pattern, std::string_view text) {
+  size_t p = 0;
+  size_t t = 0;
+  size_t star = std::string_view::npos;
+  size_t resume = 0;
+  while (t < text.size()) {
+    if (p < pattern.size() && pattern[p] == '*') {
+      star = p++;
+      resume = t;
+    } else if (p < pattern.size() && (pattern[p] == '?' || pattern[p] == text[t])) {
+      ++p;
+      ++t;
+    } else if (star != std::string_view::npos) {
+      p = star + 1;
+      t = ++resume;
+    } else {
+      return false;
+    }
+  }
+  return pattern.find_first_not_of('*', p) == std::string_view::npos;
+}
+
+std::optional<std::string> fitting_part(std::string_view pattern, const std::string& name) {
+  for (size_t end = name.find('.');; end = name.find('.', end + 1)) {
+    const std::string_view part = std::string_view(name).substr(0, end);
+    if (fits(pattern, part)) return std::string(part);
+    if (end == std::string::npos) return {};
+  }
+}
+
+Inventory::Inventory(const ModulePtr& model, std::span<const NamedModule> modules) {
+  if (!model) throw UsageError("the model is null; construct it first");
+  add_module(*model, "");
+  for (const NamedModule& each : modules) {
+    if (!each.module || each.name.empty()) {
+      throw UsageError("each of EngineOptions::modules needs a name and a module");
+    }
+    add_module(*each.module, each.name + ".");
+  }
+  check_storages();
+}
+
+void Inventory::add_module(const torch::nn::Module& module, const std::string& prefix) {
+  const auto buffers = module.named_buffers(/*recurse=*/false);
+  const bool statistics = buffers.contains("running_mean");
+  for (const auto& item : module.named_parameters(/*recurse=*/false)) {
+    ModelTensor entry{.tensor = item.value(), .names = {prefix + item.key()}};
+    if (at::isIntegralType(entry.tensor.scalar_type(), /*includeBool=*/true)) {
+      add(buffers_, buffer_positions_, std::move(entry));
+      continue;
+    }
+    check_trainable(entry.name(), entry.tensor);
+    if (item.key().find("bias") != std::string::npos) entry.kinds.push_back(ParameterKind::bias);
+    if (class_has(module, "Norm")) entry.kinds.push_back(ParameterKind::norm);
+    if (class_has(module, "Embedding")) entry.kinds.push_back(ParameterKind::embedding);
+    entry.with_statistics = statistics;
+    add(parameters_, parameter_positions_, std::move(entry));
+  }
+  for (const auto& item : buffers) {
+    add(buffers_, buffer_positions_,
+        {.tensor = item.value(),
+         .names = {prefix + item.key()},
+         .with_statistics = item.key() == "running_mean" || item.key() == "running_var"});
+  }
+  for (const auto& child : module.named_children()) {
+    add_module(*child.value(), prefix + child.key() + ".");
+  }
+}
+
+void Inventory::add(std::vector<ModelTensor>& list, Positions& positions, ModelTensor entry) {
+  if (!named_.emplace(entry.name(), entry.tensor.unsafeGetTensorImpl()).second) {
+    throw UsageError("two tensors are named \"" + entry.name() + "\"; rename a module");
+  }
+  const auto [position, fresh] = positions.emplace(entry.tensor.unsafeGetTensorImpl(), list.size());
+  if (fresh) return list.push_back(std::move(entry));
+  ModelTensor& first = list[position->second];
+  first.names.push_back(entry.name());
+  first.kinds.insert(first.kinds.end(), entry.kinds.begin(), entry.kinds.end());
+}
+
+void Inventory::check_storages() {
+  std::map<const c10::StorageImpl*, std::vector<size_t>> users;
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    users[parameters_[i].tensor.storage().unsafeGetStorageImpl()].push_back(i);
+  }
+  shares_storage_.resize(parameters_.size());
+  for (const auto& [storage, sharers] : users) {
+    for (const size_t i : sharers) {
+      shares_storage_[i] = sharers.size() > 1;
+      for (const size_t j : sharers) {
+        const at::Tensor& a = parameters_[i].tensor;
+        const at::Tensor& b = parameters_[j].tensor;
+        // Slices that interleave, such as columns, have overlapping extents and do not touch.
+        const bool dense = a.is_non_overlapping_and_dense() && b.is_non_overlapping_and_dense();
+        if (i == j || !a.requires_grad() || !dense || a.numel() == 0 || b.numel() == 0) continue;
+        if (extent_of(a).first >= extent_of(b).second ||
+            extent_of(b).first >= extent_of(a).second) {
+          continue;
+        }
+        throw UsageError("the parameters \"" + parameters_[i].name() + "\" and \"" +
+                         parameters_[j].name() + "\" are two tensors over the same memory, as " +
+                         "after set_data; to tie them, register or use one tensor in both places");
+      }
+    }
+  }
+}
+
+bool Inventory::is_buffer(const at::Tensor& tensor) const {
+  return buffer_positions_.contains(tensor.unsafeGetTensorImpl());
+}
+
+std::optional<size_t> Inventory::find(const at::Tensor& parameter) const {
+  const auto found = parameter_positions_.find(parameter.unsafeGetTensorImpl());
+  if (found == parameter_positions_.end()) return {};
+  return found->second;
+}
+
+size_t Inventory::find(const std::string& name) const {
+  const auto tensor = named_.find(name);
+  if (tensor != named_.end() && parameter_positions_.contains(tensor->second)) {
+    return parameter_positions_.at(tensor->second);
+  }
+  throw UsageError("there is no parameter \"" + name + "\"" + near(name));
+}
+
+std::vector<size_t> Inventory::select(
+    std::span<const std::string> patterns,
+    const std::function<void(const std::string&)>& on_miss) const {
+  std::vector<bool> chosen(parameters_.size());
+  for (const std::string& pattern : patterns) {
+    bool any = false;
+    for (size_t i = 0; i < parameters_.size(); ++i) {
+      const auto fit = [&](const std::string& name) {
+        return fitting_part(pattern, name).has_value();
+      };
+      if (std::ranges::any_of(parameters_[i].names, fit)) any = chosen[i] = true;
+    }
+    if (!any) on_miss("the pattern \"" + pattern + "\" fits no parameter" + near(pattern));
+  }
+  std::vector<size_t> indices;
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    if (chosen[i]) indices.push_back(i);
+  }
+  return indices;
+}
+
+std::string Inventory::near(const std::string& name) const {
+  std::vector<std::string> names;
+  for (const ModelTensor& each : parameters_) {
+    names.insert(names.end(), each.names.begin(), each.names.end());
+  }
+  constexpr size_t kSuggestions = 3;
+  const std::vector<std::string> nearest = config::nearest(name, names, kSuggestions);
+  return nearest.empty() ? "" : "; the nearest names are " + c10::Join(", ", nearest);
+}
+
+std::vector<std::string> Inventory::describe() const {
+  std::vector<std::string> lines;
+  for (const auto* list : {&parameters_, &buffers_}) {
+    for (const ModelTensor& each : *list) {
+      const at::Tensor& tensor = each.tensor;
+      std::string line = c10::str(list == &buffers_ ? "buffer " : "parameter ",
+                                  c10::Join(" = ", each.names), " ", tensor.sizes());
+      if (list == &buffers_) {
+        line += c10::str(" ", tensor.scalar_type());
+      } else {
+        if (!tensor.is_contiguous()) line += c10::str(" with strides ", tensor.strides());
+        if (!tensor.requires_grad()) line += " frozen";
+      }
+      lines.push_back(std::move(line));
+    }
+  }
+  return lines;
+}
+
+}  // namespace tessera

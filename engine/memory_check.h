@@ -1,0 +1,25 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "engine/config/settings.h"
+#include "zero/shards.h"
+
+namespace tessera {
+
+/// What is yet to be allocated for one parameter.
+struct Outlook {
+  bool needs_weights = true;
+  bool trains = false;
+  int state_arrays = 0;
+  bool opaque = false;
+};
+
+/// Throws `UsageError`, with the numbers, if the units cannot fit the host's memory, the device's
+/// or the disk. `local_ranks` share the host and its disks. Activations are not counted.
+void check_memory(const config::ZeroSettings& settings, const zero::Plan& plan,
+                  const offload::StoreOptions& store, std::span<const zero::PlannedUnit> units,
+                  std::span<const Outlook> outlooks, int local_ranks, int64_t host_bytes_freed);
+
+}  // namespace tessera

@@ -1,0 +1,222 @@
+#include "engine/optim/managed.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "engine/modules/muon.h"
+#include "engine/optim/registry.h"
+#include "tessera/error.h"
+#include "zero/comm/message.h"
+
+namespace tessera::optim {
+namespace {
+
+/// As DeepSpeed chooses: embeddings and heads learn better under AdamW.
+bool suits_muon(const ModelTensor& parameter) {
+  const auto excluded = [](const std::string& name) {
+    return fits("*embed*", name) || fits("*lm_head*", name);
+  };
+  return parameter.tensor.dim() >= 2 && std::ranges::none_of(parameter.names, excluded);
+}
+
+}  // namespace
+
+Managed::Managed(const Recipe& recipe, const Inventory& inventory, zero::Shards& shards,
+                 LogSink log)
+    : settings_(recipe.settings), inventory_(inventory), shards_(shards) {
+  build(recipe);
+  const size_t groups_given = object_->param_groups().size();
+  const size_t groups_formed =
+      form_groups(recipe.rules.size(), recipe.following, recipe.members, inventory).size();
+  sort_for_muon(0);
+  const std::vector<double> lr_mults = apply_rules(
+      recipe, recipe.optimizer_origin != Origin::object && groups_given == groups_formed);
+
+  if (is_fused(*object_)) {
+    import_state(recipe);
+  } else {
+    opaque_.emplace(*object_, shards);
+    if (shards.plan().offloaded_state && shards.plan().offloaded_state->file) {
+      log(LogLevel::notice, title(name()) + " keeps its own state, which stays in host memory; " +
+                                "only its masters go to NVMe");
+    }
+  }
+
+  scheduling_.emplace(*object_, title(name()), std::move(log));
+  scheduling_->add_groups(lr_mults);
+  std::string scheduler = describe(recipe.scheduler_origin);
+  if (recipe.scheduler_origin != Origin::config) {
+    scheduling_->attach(recipe.scheduler, groups_given);
+  } else {
+    const config::SchedulerSettings& configured = *settings_.scheduler;
+    scheduler = configured.type + " " + scheduler;
+    if (const auto* schedule = std::get_if<config::Schedule>(&configured.algorithm)) {
+      scheduling_->attach(*schedule);
+    } else {
+      scheduling_->attach(make_registered(configured, *object_), object_->param_groups().size());
+    }
+  }
+  const Optimizer& object = *object_;
+  description_ = c10::str(
+      "optimizer", name().empty() ? "" : " \"" + name() + "\"", ": ",
+      settings_.optimizer ? settings_.optimizer->type : c10::demangle(typeid(object).name()), ", ",
+      describe(recipe.optimizer_origin), opaque_ ? ", on whole tensors" : ", fused",
+      "; scheduler: ", scheduler);
+}
+
+void Managed::build(const Recipe& recipe) {
+  if (recipe.optimizer_origin == Origin::object) {
+    object_ = std::get<std::shared_ptr<Optimizer>>(recipe.optimizer);
+    return;
+  }
+  const std::vector<OptimizerParamGroup> groups =
+      form_groups(recipe.rules.size(), recipe.following, recipe.members, inventory_);
+  with_fp32_parameters(shards_, [&] {
+    object_ = recipe.optimizer_origin == Origin::factory
+                  ? std::get<OptimizerFactory>(recipe.optimizer)(groups)
+                  : make_configured(*settings_.optimizer, groups);
+  });
+  if (!object_) throw UsageError("the factory of " + title(name()) + " returned null");
+}
+
+void Managed::sort_for_muon(size_t first_group) {
+  const auto* muon = settings_.optimizer
+                         ? std::get_if<config::MuonSettings>(&settings_.optimizer->algorithm)
+                         : nullptr;
+  if (muon == nullptr) return;
+  const auto other = [&](const at::Tensor& tensor) {
+    return !suits_muon(inventory_.parameters()[*inventory_.find(tensor)]);
+  };
+  std::vector<OptimizerParamGroup>& groups = object_->param_groups();
+  for (size_t group = first_group, end = groups.size(); group < end; ++group) {
+    if (std::ranges::none_of(groups[group].params(), other)) continue;
+    const bool mixed = !std::ranges::all_of(groups[group].params(), other);
+    if (mixed) split_group(*object_, group, other);
+    (mixed ? groups.back() : groups[group])
+        .set_options(std::make_unique<MuonOptions>(MuonOptions::for_others(*muon)));
+  }
+}
+
+std::vector<double> Managed::apply_rules(const Recipe& recipe, bool groups_follow_rules) {
+  const auto rule_of = [&](const at::Tensor& tensor) -> std::optional<size_t> {
+    const std::optional<size_t> index = inventory_.find(tensor);
+    return index ? recipe.following[*index] : std::nullopt;
+  };
+  std::vector<OptimizerParamGroup>& groups = object_->param_groups();
+  std::vector<double> lr_mults;
+  for (size_t group = 0; group < groups.size(); ++group) {
+    std::set<std::optional<size_t>> rules;
+    for (const at::Tensor& tensor : groups[group].params()) rules.insert(rule_of(tensor));
+    if (rules.empty() && groups_follow_rules && group < recipe.rules.size()) rules.insert(group);
+    // Those that follow no rule keep the group's place, and the others come last, by their rules.
+    const std::optional<size_t> own = rules.empty() ? std::nullopt : *rules.begin();
+    for (const std::optional<size_t>& rule : rules) {
+      if (rule == own) continue;
+      split_group(*object_, group, [&](const at::Tensor& each) { return rule_of(each) == rule; });
+    }
+    if (own) apply_rule(recipe.rules[*own], groups[group].options());
+    lr_mults.push_back(own ? recipe.rules[*own].lr_mult : 1);
+  }
+  return lr_mults;
+}
+
+void Managed::import_state(const Recipe& recipe) {
+  // Like the weights, the state that counts is rank 0's.
+  std::vector<StockState> states;
+  std::vector<int64_t> steps;
+  std::vector<uint8_t> present;
+  for (const size_t index : recipe.members) {
+    const zero::Parameter& parameter = shards_.parameters()[index];
+    const StockState& state = states.emplace_back(state_of(*object_, parameter.tensor));
+    steps.push_back(state.steps);
+    for (const at::Tensor& slot : state.slots) {
+      present.push_back(slot.defined() ? 1 : 0);
+      if (!slot.defined() || slot.sizes() == at::IntArrayRef(parameter.sizes)) continue;
+      throw UsageError(c10::str(title(name()), " holds state of shape ", slot.sizes(), " for \"",
+                                parameter.name, "\"; load the state of this model"));
+    }
+  }
+  zero::Sequencer& sequencer = shards_.ranks().sequencer();
+  zero::unpack(sequencer.meet("the optimizer's first state", zero::pack(steps, present))[0], steps,
+               present);
+  sequencer.lockstep("the optimizer's first state", [&] {
+    for (size_t i = 0; i < states.size(); ++i) {
+      zero::Parameter& parameter = shards_.parameters()[recipe.members[i]];
+      parameter.steps = steps[i];
+      for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
+        if (present[i * kernels::kStateSlots + slot] == 0) continue;
+        at::Tensor flat;
+        if (shards_.ranks().rank() == 0) {
+          flat = parameter.flatten(states[i].slots.at(slot)).to(at::kCPU, at::kFloat);
+        }
+        shards_.distribute(parameter, 0, flat, at::kFloat,
+                           [&](zero::Range part, const at::Tensor& values) {
+                             parameter.unit->state(slot).write(part, values);
+                           });
+      }
+    }
+    shards_.store().finish();
+  });
+  object_->state().clear();
+}
+
+kernels::Rule Managed::rule(size_t group) const {
+  return rule_of(*object_, object_->param_groups().at(group).options());
+}
+
+void Managed::add_group(const ParameterGroup& rule, const std::vector<size_t>& parameters) {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(parameters.size());
+  for (const size_t index : parameters) tensors.push_back(inventory_.parameters()[index].tensor);
+  apply_rule(rule, *object_->defaults().clone());  // So that a refusal changes nothing.
+
+  scheduling_->add_groups();
+  std::vector<OptimizerParamGroup>& groups = object_->param_groups();
+  for (OptimizerParamGroup& group : groups) {
+    std::erase_if(group.params(), [&](const at::Tensor& tensor) {
+      const std::optional<size_t> index = inventory_.find(tensor);
+      return index && std::ranges::binary_search(parameters, *index);
+    });
+  }
+  const size_t first = groups.size();
+  groups.emplace_back(std::move(tensors), object_->defaults().clone());
+  sort_for_muon(first);
+  for (size_t group = first; group < groups.size(); ++group) {
+    apply_rule(rule, groups[group].options());
+  }
+  scheduling_->add_groups(std::vector(groups.size() - first, rule.lr_mult));
+}
+
+void Managed::check() {
+  scheduling_->check();
+  if (opaque_ || object_->state().empty()) return;
+  object_->state().clear();
+  throw UsageError(title(name()) + " was stepped or loaded outside the engine, which holds its " +
+                   "state; remove optimizer->step(), and load state before initialize or with " +
+                   "Engine::load_checkpoint");
+}
+
+std::vector<std::vector<double>> Managed::hyperparameters() const {
+  std::vector<std::vector<double>> all;
+  for (const OptimizerParamGroup& group : object_->param_groups()) {
+    const OptimizerOptions& options = group.options();
+    const double rate = rate_of(options).value_or(0);
+    if (!std::isfinite(rate) || rate < 0) {
+      throw UsageError(c10::str("group ", all.size(), " of ", title(name()), " has the rate ", rate,
+                                "; make its schedule give a finite rate of 0 or more"));
+    }
+    all.push_back(
+        opaque_ ? std::vector{rate, decay_of(options).value_or(0), momentum_of(options).value_or(0)}
+                : numbers_of(rule_of(*object_, options)));
+  }
+  return all;
+}
+
+double Managed::gradient_factor() const {
+  constexpr double kNormEpsilon = 1e-6;  // As in clip_grad_norm_.
+  const double limit = settings_.gradient_clipping;
+  const double clip = limit > 0 ? std::min(1.0, limit / (norm + kNormEpsilon)) : 1;
+  return settings_.maximize ? -clip : clip;
+}
+
+}  // namespace tessera::optim

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/optim/stock.h"
+#include "tessera/engine.h"
+#include "zero/shards.h"
+
+namespace tessera::optim {
+
+/// Where optimizers that are not fused step.
+at::Device opaque_device(const zero::Plan& plan);
+
+/// For the body of a call. Runs `build` while the parameters are fp32 tensors on that device. Each
+/// is whole only while an operator uses it, so every rank must run the same operators.
+void with_fp32_parameters(zero::Shards& shards, const std::function<void()>& build);
+
+/// Runs an optimizer's own `step` on whole tensors. Each tensor has one rank that steps it, and
+/// keeps its state, for good; at stage 0 every rank steps all.
+class OpaqueStepper {
+ public:
+  OpaqueStepper(Optimizer& optimizer, zero::Shards& shards);
+
+  /// Spreads those that have no rank yet, the largest first.
+  void spread(std::span<const size_t> parameters);
+  int rank_of(size_t parameter) const { return ranks_.at(parameter); }
+
+  // The rest is for the body of a call.
+  void step(std::span<const size_t> parameters, float gradient_scale);
+  /// What the optimizer serialises of this parameter's entry in its `state()`.
+  StateDict read_state(size_t parameter);
+
+ private:
+  Optimizer& optimizer_;
+  zero::Shards& shards_;
+  std::map<size_t, int> ranks_;
+  std::vector<int64_t> load_;  ///< Elements, by rank.
+};
+
+}  // namespace tessera::optim

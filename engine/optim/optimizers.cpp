@@ -1,0 +1,253 @@
+#include "engine/optim/optimizers.h"
+
+#include <algorithm>
+#include <cmath>
+#include <sstream>
+#include <unordered_set>
+
+#include "tessera/error.h"
+#include "zero/comm/message.h"
+#include "zero/updater.h"
+
+namespace tessera::optim {
+namespace {
+
+/// What a rank says of its optimizers before an update.
+struct Stance {
+  std::vector<int64_t> seats;  ///< Two numbers for each parameter; -1 for one that does not train.
+  std::vector<std::vector<std::vector<double>>> hyperparameters;
+};
+
+Stance read_stance(const std::string& ballot) {
+  Stance stance;
+  zero::unpack(ballot, stance.seats, stance.hyperparameters);
+  return stance;
+}
+
+std::string exact(const std::vector<double>& numbers) {
+  std::ostringstream text;
+  text.precision(std::numeric_limits<double>::digits10);
+  for (const double& number : numbers) text << (&number == numbers.data() ? "" : ", ") << number;
+  return text.str();
+}
+
+}  // namespace
+
+Optimizers::Optimizers(std::span<const Recipe> recipes, const Inventory& inventory,
+                       zero::Shards& shards, LogSink log)
+    : inventory_(inventory),
+      shards_(shards),
+      log_(std::move(log)),
+      stepped_by_(inventory.parameters().size()) {
+  for (const Recipe& recipe : recipes) all_.emplace_back(recipe, inventory, shards, log_);
+  rescan();
+}
+
+Managed& Optimizers::named(const std::string& name) {
+  const auto found = std::ranges::find(all_, name, &Managed::name);
+  if (found != all_.end()) return *found;
+  std::string known;
+  for (const Managed& each : all_) known += (known.empty() ? "\"" : ", \"") + each.name() + "\"";
+  throw UsageError(all_.empty() ? "this engine has no optimizer and runs forward only; add an "
+                                  "\"optimizer\" section to the config, or pass one to initialize"
+                                : "there is no optimizer \"" + name + "\"; choose from " + known);
+}
+
+void Optimizers::drop_repeats(std::vector<at::Tensor>& group, const std::string& whom) const {
+  std::unordered_set<const c10::TensorImpl*> seen;
+  std::erase_if(group, [&](const at::Tensor& tensor) {
+    if (inventory_.is_buffer(tensor) || seen.insert(tensor.unsafeGetTensorImpl()).second) {
+      return false;
+    }
+    log_(LogLevel::warning,
+         whom + " lists \"" + inventory_.parameters()[index_of(inventory_, tensor, whom)].name() +
+             "\" twice, as parameters() does with tied weights; it is updated once a step, where " +
+             "LibTorch would update it twice");
+    return true;
+  });
+}
+
+void Optimizers::rescan() {
+  std::vector<std::optional<Seat>> seats(inventory_.parameters().size());
+  for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
+    Managed& managed = all_[optimizer];
+    const std::string whom = title(managed.name());
+    std::vector<size_t> members;
+    std::vector<OptimizerParamGroup>& groups = managed.object()->param_groups();
+    for (size_t group = 0; group < groups.size(); ++group) {
+      drop_repeats(groups[group].params(), whom);
+      for (const at::Tensor& tensor : groups[group].params()) {
+        if (inventory_.is_buffer(tensor) && !tensor.requires_grad()) continue;
+        const size_t index = members.emplace_back(index_of(inventory_, tensor, whom));
+        const std::string& name = inventory_.parameters()[index].name();
+        if (const std::optional<Seat>& seat = seats[index]) {
+          throw UsageError(c10::str("\"", name, "\" is in group ", seat->group, " of ",
+                                    title(all_[seat->optimizer].name()), " and again in group ",
+                                    group, " of ", whom, "; list it in one"));
+        }
+        if (stepped_by_[index].value_or(optimizer) != optimizer) {
+          throw UsageError("\"" + name + "\" has state in another optimizer, so it cannot move " +
+                           "to " + whom + "; leave it where it was");
+        }
+        seats[index] = Seat{optimizer, group};
+      }
+    }
+    managed.scheduling().add_groups();
+    if (OpaqueStepper* opaque = managed.opaque()) opaque->spread(members);
+  }
+  seats_ = std::move(seats);
+}
+
+void Optimizers::add_group(const ParameterGroup& group, const std::string& name) {
+  Managed& managed = named(name);
+  rescan();
+  std::vector<size_t> available;
+  for (size_t index = 0; index < seats_.size(); ++index) {
+    if (!seats_[index] || &all_[seats_[index]->optimizer] == &managed) available.push_back(index);
+  }
+  const Following following = follow({&group, 1}, available, inventory_, name, log_);
+  std::erase_if(available, [&](size_t index) { return !following[index]; });
+  managed.add_group(group, available);
+  rescan();
+}
+
+std::vector<ParameterInfo> Optimizers::table() {
+  rescan();
+  std::vector<ParameterInfo> rows;
+  for (const ModelTensor& parameter : inventory_.parameters()) {
+    ParameterInfo row;
+    row.name = parameter.name();
+    row.frozen = !parameter.tensor.requires_grad();
+    if (const std::optional<Seat>& seat = seats_[rows.size()]) {
+      const Managed& managed = all_[seat->optimizer];
+      const OptimizerOptions& options = managed.object()->param_groups()[seat->group].options();
+      row.optimizer = managed.name();
+      row.group = seat->group;
+      row.lr = rate_of(options).value_or(NAN);
+      row.weight_decay = decay_of(options);
+    }
+    rows.push_back(std::move(row));
+  }
+  return rows;
+}
+
+std::string Optimizers::ballot() {
+  rescan();
+  Stance stance;
+  for (size_t index = 0; index < seats_.size(); ++index) {
+    const bool trains = seats_[index] && inventory_.parameters()[index].tensor.requires_grad();
+    stance.seats.push_back(trains ? static_cast<int64_t>(seats_[index]->optimizer) : -1);
+    stance.seats.push_back(trains ? static_cast<int64_t>(seats_[index]->group) : -1);
+  }
+  for (Managed& managed : all_) {
+    managed.check();
+    stance.hyperparameters.push_back(managed.hyperparameters());
+  }
+  return zero::pack(stance.seats, stance.hyperparameters);
+}
+
+void Optimizers::compare(const zero::Ballots& ballots) const {
+  const auto odd =
+      std::ranges::find_if(ballots, [&](const auto& each) { return each != ballots[0]; });
+  if (odd == ballots.end()) return;
+  const std::string ranks = c10::str("ranks 0 and ", odd - ballots.begin());
+  const Stance first = read_stance(ballots[0]);
+  const Stance other = read_stance(*odd);
+  const auto seat = std::ranges::mismatch(first.seats, other.seats).in1;
+  if (seat != first.seats.end()) {
+    throw PeerError(ranks + " disagree on whether \"" +
+                    inventory_.parameters()[(seat - first.seats.begin()) / 2].name() +
+                    "\" trains, or in which group; freeze and group alike on every rank");
+  }
+  for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
+    const auto& ours = first.hyperparameters[optimizer];
+    const auto& theirs = other.hyperparameters.at(optimizer);
+    const auto [a, b] = std::ranges::mismatch(ours, theirs);
+    if (a == ours.end() || b == theirs.end()) continue;
+    throw PeerError(c10::str(ranks, " have different hyperparameters in group ", a - ours.begin(),
+                             " of ", title(all_[optimizer].name()), ", the rate first: (",
+                             exact(*a), ") and (", exact(*b), "); set them alike on every rank, ",
+                             "and step a plateau scheduler through Engine::step_scheduler"));
+  }
+  throw PeerError(ranks + " have different numbers of parameter groups; add them on every rank");
+}
+
+std::optional<std::string> Optimizers::measure(const std::vector<bool>& used, double scale) {
+  const std::vector<double> squares = zero::squared_norms(shards_, used);
+  std::vector<double> sums(all_.size());
+  int64_t culprit = -1;
+  for (size_t index = 0; index < squares.size(); ++index) {
+    if (!used[index]) continue;
+    sums[seats_[index]->optimizer] += squares[index];
+    if (!std::isfinite(squares[index])) culprit = static_cast<int64_t>(index);
+  }
+  std::vector<double> totals(all_.size());
+  std::optional<std::string> name;
+  for (const std::string& ballot :
+       shards_.ranks().sequencer().meet("the gradient norm", zero::pack(sums, culprit))) {
+    zero::unpack(ballot, sums, culprit);
+    std::ranges::transform(totals, sums, totals.begin(), std::plus());
+    if (culprit >= 0) name = inventory_.parameters()[culprit].name();
+  }
+  for (size_t i = 0; i < all_.size(); ++i) all_[i].norm = std::sqrt(totals[i]) * scale;
+  return name;
+}
+
+void Optimizers::update(const std::vector<bool>& used, double scale) {
+  std::vector<std::vector<size_t>> members(all_.size());
+  for (size_t index = 0; index < used.size(); ++index) {
+    if (used[index]) members[seats_[index]->optimizer].push_back(index);
+  }
+  std::vector<std::optional<zero::Assignment>> assignments(used.size());
+  for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
+    Managed& managed = all_[optimizer];
+    if (members[optimizer].empty()) continue;
+    const auto factor = static_cast<float>(scale * managed.gradient_factor());
+    if (OpaqueStepper* opaque = managed.opaque()) {
+      opaque->step(members[optimizer], factor);
+      continue;
+    }
+    std::vector<kernels::Rule> rules(managed.object()->param_groups().size());
+    for (size_t group = 0; group < rules.size(); ++group) rules[group] = managed.rule(group);
+    for (const size_t index : members[optimizer]) {
+      assignments[index] = {rules[seats_[index]->group], factor};
+    }
+  }
+  shards_.ranks().sequencer().lockstep("the update", [&] { zero::update(shards_, assignments); });
+  for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
+    for (const size_t index : members[optimizer]) {
+      stepped_by_[index] = optimizer;
+      // A graph that was kept from before now fails as it would after LibTorch's own step.
+      shards_.parameters()[index].tensor.unsafeGetTensorImpl()->bump_version();
+    }
+    if (!members[optimizer].empty()) all_[optimizer].scheduling().advance();
+  }
+}
+
+StateDict Optimizers::read_state(size_t parameter) {
+  rescan();
+  StateDict state;
+  const std::optional<Seat>& seat = seats_[parameter];
+  if (!seat) return state;
+  Managed& managed = all_[seat->optimizer];
+  if (OpaqueStepper* opaque = managed.opaque()) return opaque->read_state(parameter);
+  const zero::Parameter& segment = shards_.parameters()[parameter];
+  if (segment.steps == 0) return state;
+  const kernels::Rule rule = managed.rule(seat->group);
+  if (!std::holds_alternative<kernels::Sgd>(rule)) {
+    state.insert("step", at::scalar_tensor(segment.steps, at::kLong));
+  }
+  for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
+    const char* name = kernels::state_name(rule, slot);
+    if (name == nullptr) continue;
+    shards_.ranks().sequencer().lockstep(name, [&] {
+      const auto read = [&](zero::Range part) {
+        return zero::read_floats(segment.unit->state(slot), part, at::kCPU);
+      };
+      state.insert(name, segment.shape(shards_.collect(segment, zero::kEveryRank, at::kCPU, read)));
+    });
+  }
+  return state;
+}
+
+}  // namespace tessera::optim

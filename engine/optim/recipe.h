@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "engine/config/resolve.h"
+#include "engine/inventory.h"
+#include "engine/optim/groups.h"
+#include "engine/optim/ownership.h"
+
+namespace tessera::optim {
+
+/// All that the config and the arguments say of one optimizer.
+struct Recipe {
+  const std::string& name() const { return settings.name; }
+
+  config::TrainerSettings settings;
+  OptimizerSource optimizer = {};
+  SchedulerSource scheduler = {};
+  Origin optimizer_origin = Origin::none;
+  Origin scheduler_origin = Origin::none;
+  std::vector<ParameterGroup> rules = {};  ///< Those from code, then the config's.
+  std::vector<size_t> members = {};
+  Following following = {};
+};
+
+/// Tells the config's reader which names exist, and which sections give way to arguments.
+config::ResolveOptions resolve_options(const EngineOptions& options, int world_size);
+
+/// The main optimizer first, if there is one. Makes every refusal that it can before anything is
+/// built, and changes nothing.
+std::vector<Recipe> write_recipes(const config::Settings& settings, const EngineOptions& options,
+                                  const Inventory& inventory, const LogSink& log);
+
+}  // namespace tessera::optim

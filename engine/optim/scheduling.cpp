@@ -1,0 +1,179 @@
+#include "engine/optim/scheduling.h"
+
+#include <c10/util/overloaded.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
+
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "engine/optim/ownership.h"
+#include "tessera/error.h"
+
+namespace tessera::optim {
+namespace {
+
+unsigned steps_of(const torch::optim::LRScheduler& scheduler) {
+  struct Reveal : torch::optim::LRScheduler {
+    using LRScheduler::step_count_;
+  };
+  return scheduler.*&Reveal::step_count_;
+}
+
+/// LibTorch's schedulers keep their optimizer in a private reference, which is stored as a pointer.
+template <class Scheduler>
+bool refers_to(const Scheduler& scheduler, const Optimizer& optimizer) {
+  const void* address = &optimizer;
+  return memmem(static_cast<const void*>(&scheduler), sizeof(Scheduler), &address,
+                sizeof(address)) != nullptr;
+}
+
+}  // namespace
+
+Scheduling::Scheduling(Optimizer& optimizer, std::string title, LogSink log)
+    : optimizer_(optimizer), title_(std::move(title)), log_(std::move(log)) {}
+
+void Scheduling::add_groups(const std::vector<double>& lr_mults) {
+  const size_t count = optimizer_.param_groups().size();
+  const size_t known = std::min(groups_.size(), count);
+  groups_.resize(count);
+  for (size_t group = known; group < count; ++group) {
+    groups_[group] = {rate_of(optimizer_.param_groups()[group].options()).value_or(0),
+                      group - known < lr_mults.size() ? lr_mults[group - known] : 1};
+    const bool chains = std::holds_alternative<config::Schedule>(scheduler_);
+    for (int64_t applied = chains ? 0 : applied_; applied <= applied_; ++applied) {
+      set_rate(group, applied);
+    }
+  }
+}
+
+void Scheduling::check_bound(const SchedulerSource& source, const Optimizer& optimizer) {
+  const auto* stepped = std::get_if<Stepped>(&source);
+  const auto* plateau = std::get_if<Plateau>(&source);
+  if ((stepped != nullptr && *stepped && !refers_to(**stepped, optimizer)) ||
+      (plateau != nullptr && *plateau && !refers_to(**plateau, optimizer))) {
+    throw UsageError(
+        "the scheduler is bound to another optimizer than the one it is to drive; build it on that "
+        "one, which is *engine.optimizer() or the argument of a factory");
+  }
+}
+
+void Scheduling::attach(const SchedulerSource& source, size_t groups_known) {
+  if (origin_of(source, false) == Origin::none) {
+    scheduler_ = {};
+    return;
+  }
+  require_rates();
+  check_bound(source, optimizer_);
+  const auto from_factory = [&](const auto& factory) {
+    const auto made = factory(optimizer_);
+    if (!made) throw UsageError("the scheduler factory of " + title_ + " returned null");
+    attach(made, groups_.size());
+  };
+  const auto take = c10::overloaded(
+      [](std::monostate) {}, [&](const SchedulerFactory& factory) { from_factory(factory); },
+      [&](const PlateauSchedulerFactory& factory) { from_factory(factory); },
+      [&](const ScheduleFunction& function) {
+        scheduler_ = function;
+        for (size_t group = 0; group < groups_.size(); ++group) set_rate(group, applied_);
+      },
+      [&](const Stepped& scheduler) {
+        scheduler_ = scheduler;
+        own_steps_ = steps_of(*scheduler);
+      },
+      [&](const Plateau& scheduler) {
+        scheduler_ = scheduler;
+        plateau_groups_ = groups_known;
+      });
+  std::visit(take, source);
+}
+
+void Scheduling::attach(const config::Schedule& schedule) {
+  require_rates();
+  scheduler_ = schedule;
+  for (size_t group = 0; group < groups_.size(); ++group) set_rate(group, 0);
+
+  const std::optional<size_t> listed = config::listed_groups(schedule);
+  if (listed && *listed != groups_.size()) {
+    log_(LogLevel::warning,
+         c10::str("the scheduler lists values for ", *listed, " groups, but ", title_, " has ",
+                  groups_.size(), "; groups past the end take the last value"));
+  }
+  const auto rate_from = [&](double base) {
+    return config::rate(schedule, 1, {.base = base, .current = base});
+  };
+  const auto unlike_first = [&](const Group& group) {
+    const Group& first = groups_.front();
+    const double mine = group.base * first.lr_mult;
+    return std::abs(mine - first.base * group.lr_mult) > 1e-9 * mine;
+  };
+  if (!listed && rate_from(1) == rate_from(2) && std::ranges::any_of(groups_, unlike_first)) {
+    log_(LogLevel::warning, "the groups of " + title_ + " have different rates, but the " +
+                                "scheduler names one rate for all; list one for each group, or " +
+                                "set them apart with lr_mult");
+  }
+}
+
+void Scheduling::require_rates() {
+  add_groups();
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    const OptimizerOptions& options = optimizer_.param_groups()[group].options();
+    const std::optional<double> rate = rate_of(options);
+    if (!rate) {
+      throw UsageError("a scheduler cannot set the rate of " + title_ +
+                       "; override get_lr and set_lr in " + c10::demangle(typeid(options).name()));
+    }
+    // Until there is a schedule, a rate written by hand is the base.
+    if (std::holds_alternative<std::monostate>(scheduler_)) groups_[group].base = *rate;
+  }
+}
+
+void Scheduling::set_rate(size_t group, int64_t applied) {
+  OptimizerOptions& options = optimizer_.param_groups()[group].options();
+  const auto [base, lr_mult] = groups_[group];
+  if (const auto* function = std::get_if<ScheduleFunction>(&scheduler_)) {
+    options.set_lr(base * (*function)(applied));
+  } else if (const auto* schedule = std::get_if<config::Schedule>(&scheduler_)) {
+    const double current = applied == 0 ? base : options.get_lr();
+    options.set_lr(config::rate(*schedule, applied, {group, base, lr_mult, current}));
+    if (const auto momentum = config::momentum(*schedule, applied, group)) {
+      if (set_momentum(options, *momentum) || applied > 0 || group > 0) return;
+      log_(LogLevel::notice, title_ + " has no momentum that the scheduler could cycle");
+    }
+  }
+}
+
+void Scheduling::check() {
+  const auto* scheduler = std::get_if<Stepped>(&scheduler_);
+  if (scheduler == nullptr) return;
+  const unsigned steps = steps_of(**scheduler);
+  if (std::exchange(own_steps_, steps) == steps) return;
+  throw UsageError("the scheduler of " + title_ + " was stepped outside the engine, which steps " +
+                   "it after each applied update; remove your scheduler->step(), or keep it and " +
+                   "do not give that scheduler to the engine");
+}
+
+void Scheduling::advance() {
+  ++applied_;
+  for (size_t group = 0; group < groups_.size(); ++group) set_rate(group, applied_);
+  if (const auto* scheduler = std::get_if<Stepped>(&scheduler_)) {
+    (*scheduler)->step();
+    own_steps_ = steps_of(**scheduler);
+  }
+}
+
+void Scheduling::step_plateau(double metric) {
+  const auto* scheduler = std::get_if<Plateau>(&scheduler_);
+  if (scheduler == nullptr) {
+    throw UsageError(title_ + " has no ReduceLROnPlateauScheduler, and the engine steps other " +
+                     "schedulers by itself; remove this call, or attach one with set_scheduler");
+  }
+  if (optimizer_.param_groups().size() > plateau_groups_) {
+    throw UsageError(title_ + " has gained groups since its ReduceLROnPlateauScheduler was " +
+                     "built, which that cannot follow; attach a new one with set_scheduler");
+  }
+  (*scheduler)->step(static_cast<float>(metric));
+}
+
+}  // namespace tessera::optim

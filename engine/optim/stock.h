@@ -1,0 +1,46 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "kernels/rules.h"
+
+// Between LibTorch's optimizer classes and the rules of the fused update.
+namespace tessera::optim {
+
+using torch::optim::Optimizer;
+using torch::optim::OptimizerOptions;
+using torch::optim::OptimizerParamGroup;
+
+/// An optimizer that only holds groups, in LibTorch's options classes. Lion uses `AdamWOptions`.
+std::shared_ptr<Optimizer> make_fused(const std::vector<OptimizerParamGroup>& groups,
+                                      const kernels::Rule& rule);
+
+/// Whether the fused update stands in for its `step`: it is exactly a stock class, or the above.
+bool is_fused(const Optimizer& optimizer);
+
+/// The rule that `options`, of a fused optimizer, state now.
+kernels::Rule rule_of(const Optimizer& optimizer, const OptimizerOptions& options);
+/// Its hyperparameters, in the order of their declaration.
+std::vector<double> numbers_of(const kernels::Rule& rule);
+
+/// What a stock optimizer holds for one parameter, by the slots of its rule.
+struct StockState {
+  int64_t steps = 0;
+  std::array<at::Tensor, kernels::kStateSlots> slots = {};
+};
+StockState state_of(const Optimizer& optimizer, const at::Tensor& parameter);
+
+// Of any optimizer's options. A getter gives nothing, and a setter false, where they do not tell.
+std::optional<double> rate_of(const OptimizerOptions& options);
+std::optional<double> decay_of(const OptimizerOptions& options);
+bool set_decay(OptimizerOptions& options, double decay);
+/// The momentum or the first beta.
+std::optional<double> momentum_of(const OptimizerOptions& options);
+bool set_momentum(OptimizerOptions& options, double momentum);
+
+}  // namespace tessera::optim

@@ -1,0 +1,159 @@
+#include "engine/planning.h"
+
+#include <torch/cuda.h>
+
+#include <algorithm>
+
+#include "engine/modules/recipes.h"
+#include "tessera/error.h"
+
+namespace tessera {
+namespace {
+
+// By default a model is cut into this many units, within limits that keep collectives efficient
+// and buffers small.
+constexpr int64_t kUnitsPerModel = 32;
+constexpr int64_t kSmallestUnit = 1 << 18;
+constexpr int64_t kLargestUnit = 1 << 23;
+constexpr int64_t kUnitsAhead = 2;
+/// Chunks are a multiple of this, which keeps swap files aligned in every dtype.
+constexpr int64_t kChunkStep = offload::SwapFile::kAlignment / 2;
+constexpr int64_t kLargestChunk = 1 << 21;
+
+/// A size in the config is an upper limit, and 0 sets none.
+int64_t capped(int64_t size, std::initializer_list<std::optional<int64_t>> limits) {
+  for (const std::optional<int64_t>& limit : limits) {
+    if (limit.value_or(0) > 0) size = std::min(size, *limit);
+  }
+  return size;
+}
+
+std::optional<offload::Placement> placement_of(const config::OffloadSettings& offload,
+                                               const config::AioSettings& aio) {
+  if (offload.device == config::OffloadDevice::none) return {};
+  if (offload.device == config::OffloadDevice::cpu) return offload::Placement{};
+  const offload::SwapOptions options{.folder = offload.nvme_path,
+                                     .block_bytes = aio.block_size,
+                                     .queue_depth = static_cast<int>(aio.queue_depth),
+                                     .threads = static_cast<int>(aio.intra_op_parallelism),
+                                     .single_submit = aio.single_submit,
+                                     .overlap_events = aio.overlap_events};
+  return offload::Placement{.file = std::make_shared<offload::SwapFile>(options)};
+}
+
+void plan_gathering(const config::ZeroSettings& zero, zero::Plan& plan) {
+  const int64_t usual = kUnitsAhead * plan.unit_numel;
+  plan.prefetch_numel = zero.prefetch_bucket_size.value_or(usual);
+  plan.keep_numel = zero.max_reuse_distance.value_or(usual);
+  if (const std::optional<int64_t> live = zero.max_live_parameters) {
+    plan.prefetch_numel = std::min(plan.prefetch_numel, *live / 2);
+    plan.keep_numel =
+        std::min(zero.max_reuse_distance.value_or(*live), *live - plan.prefetch_numel);
+  }
+}
+
+}  // namespace
+
+at::ScalarType scalar_type(config::Dtype dtype) {
+  if (dtype == config::Dtype::fp32) return at::kFloat;
+  return dtype == config::Dtype::bf16 ? at::kBFloat16 : at::kHalf;
+}
+
+at::Device choose_device(const std::optional<at::Device>& chosen, int local_rank) {
+  if (chosen && chosen->is_cpu()) return at::kCPU;
+  if (chosen && !chosen->is_cuda()) {
+    return chosen->has_index() ? *chosen : at::Device(chosen->type(), 0);
+  }
+  const auto gpus = static_cast<int>(torch::cuda::device_count());
+  if (!chosen && gpus == 0) return at::kCPU;
+  // A launcher may show each rank only its own GPU.
+  const int index = chosen && chosen->has_index() ? chosen->index() : gpus == 1 ? 0 : local_rank;
+  if (index >= gpus) {
+    throw UsageError(c10::str("local rank ", local_rank, " needs GPU ", index, " and sees ", gpus,
+                              "; start at most one rank per GPU, or set EngineOptions::device"));
+  }
+  return {at::kCUDA, static_cast<at::DeviceIndex>(index)};
+}
+
+std::vector<zero::ParameterSpec> specify(const config::Settings& settings,
+                                         const Inventory& inventory,
+                                         const std::vector<bool>& trains, const LogSink& log) {
+  const config::ZeroSettings& zero = settings.zero;
+  inventory.select(zero.units, [&](const std::string& miss) {
+    log(LogLevel::warning, "tessera.units: " + miss);
+  });
+  int64_t persistence_left = zero.model_persistence_threshold.value_or(INT64_MAX);
+  std::vector<zero::ParameterSpec> specs;
+  for (const ModelTensor& parameter : inventory.parameters()) {
+    const size_t index = specs.size();
+    const int64_t numel = parameter.tensor.numel();
+    zero::ParameterSpec spec{
+        .name = parameter.name(),
+        .tensor = parameter.tensor,
+        .dtype = parameter.with_statistics ? at::kFloat : scalar_type(settings.precision.weights),
+        .idle = !trains[index],
+        .persistent = zero.stage >= 3 &&
+                      numel <= std::min(zero.param_persistence_threshold, persistence_left),
+        .keep_storage =
+            inventory.has_own_storage(index) && !deferred::is_deferred(parameter.tensor)};
+    if (spec.persistent) persistence_left -= numel;
+    for (const std::string& pattern : zero.units) {
+      if (!spec.unit) spec.unit = fitting_part(pattern, spec.name);
+    }
+    specs.push_back(std::move(spec));
+  }
+  return specs;
+}
+
+zero::Plan make_plan(const config::Settings& settings, at::Device device,
+                     std::span<const zero::ParameterSpec> parameters, const LogSink& log) {
+  const config::ZeroSettings& zero = settings.zero;
+  zero::Plan plan{.stage = zero.stage,
+                  .device = device,
+                  .accumulation = scalar_type(settings.precision.accumulation),
+                  .offloaded_state = placement_of(zero.offload_optimizer, zero.aio),
+                  .offload_ratio = zero.offload_optimizer.ratio,
+                  .offloaded_weights = placement_of(zero.offload_param, zero.aio),
+                  .overlap = zero.overlap_comm};
+  if (const auto dtype = settings.precision.communication) plan.communication = scalar_type(*dtype);
+
+  int64_t numel = 0;
+  for (const zero::ParameterSpec& each : parameters) numel += each.tensor.numel();
+  const int64_t usual = std::clamp(numel / kUnitsPerModel, kSmallestUnit, kLargestUnit);
+  plan.unit_numel =
+      capped(zero.unit_size.value_or(usual), {zero.reduce_bucket_size, zero.allgather_bucket_size});
+  if (plan.shards_weights()) {
+    // A unit is prefetched whole or not at all.
+    if (!zero.unit_size) {
+      plan.unit_numel =
+          capped(plan.unit_numel, {zero.prefetch_bucket_size, zero.max_live_parameters});
+    }
+    plan_gathering(zero, plan);
+    if (settings.precision.autocast) {
+      log(LogLevel::notice,
+          c10::str("at stage 3, torch_autocast keeps a 16-bit copy of each weight from forward to ",
+                   "backward, up to ", 2 * numel, " bytes per rank; bf16.enabled or ",
+                   "tessera::checkpoint avoids that"));
+    }
+  }
+  return plan;
+}
+
+offload::StoreOptions store_options(const config::Settings& settings, const zero::Plan& plan) {
+  const config::ZeroSettings& zero = settings.zero;
+  offload::StoreOptions options{.device = plan.device,
+                                .pin_memory = false,
+                                .buffer_count = 2,
+                                .synchronous = settings.synchronous};
+  for (const config::OffloadSettings* offload : {&zero.offload_optimizer, &zero.offload_param}) {
+    if (offload->device == config::OffloadDevice::none) continue;
+    options.pin_memory |= offload->pin_memory;
+    options.buffer_count = std::max(options.buffer_count, offload->buffer_count);
+  }
+  const int64_t chunk = capped(std::min(kLargestChunk, plan.unit_numel),
+                               {zero.sub_group_size, zero.offload_param.buffer_size});
+  options.chunk_numel = std::max(kChunkStep, chunk / kChunkStep * kChunkStep);
+  return options;
+}
+
+}  // namespace tessera

@@ -1,0 +1,242 @@
+// The three calls of the training loop.
+
+#include <c10/core/DeviceGuard.h>
+#include <c10/util/ScopeExit.h>
+
+#include <cmath>
+
+#include "engine/buffers.h"
+#include "engine/core.h"
+#include "engine/modules/autocast.h"
+#include "engine/planning.h"
+#include "tessera/error.h"
+#include "zero/comm/message.h"
+
+namespace tessera {
+namespace {
+
+void check_backward(EngineCore& core, const at::Tensor& loss, std::optional<double> weight) {
+  core.optimizers->rescan();
+  if (core.optimizers->all().empty()) core.optimizers->named("");  // Throws.
+  if (weight && !(std::isfinite(*weight) && *weight >= 0)) {
+    throw UsageError(c10::str("Engine::backward: the weight is ", *weight,
+                              "; pass what the loss is a mean over, or 0 to drop it"));
+  }
+  if (weight == 0) return;
+  if (!loss.defined() || loss.numel() != 1) {
+    throw UsageError(c10::str("Engine::backward: the loss must be one number, and is ",
+                              loss.defined() ? c10::str("of shape ", loss.sizes()) : "undefined",
+                              "; take its mean"));
+  }
+  if (!loss.requires_grad()) {
+    throw UsageError(
+        "Engine::backward: the loss does not depend on anything that trains; compute it with "
+        "gradients enabled and some parameter unfrozen, or drop it with {.weight = 0}");
+  }
+}
+
+void require_sound_window(const EngineCore& core) {
+  if (!core.window_spoilt) return;
+  throw UsageError(
+      "an earlier backward failed part of the way, so this window's gradients are incomplete; call "
+      "Engine::zero_grad on every rank, and go on with the next batch");
+}
+
+void run_autograd(EngineCore& core, const at::Tensor& loss, bool retain_graph) {
+  // A dropped micro-batch runs too if it can, since its graph may hold collectives.
+  if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad()) return;
+  const double scale = core.scaler->state.scale;
+  const at::AutoGradMode with_grad(true);
+  const at::Tensor scaled = scale == 1 ? loss : loss.to(at::kFloat) * scale;
+  zero::Gatherer::run(core.ranks, zero::Gatherer::Pass::backward,
+                      [&] { core.hooks->backward(scaled, retain_graph); });
+}
+
+/// What one boundary came to.
+struct Verdict {
+  bool applied = false;
+  std::optional<std::string> overflow;  ///< A parameter whose gradient is not finite.
+};
+
+Verdict run_update(EngineCore& core) {
+  optim::Optimizers& optimizers = *core.optimizers;
+  zero::Ballots stances = core.sequencer().meet(
+      "the update's vote", zero::pack(optimizers.ballot(), core.reducer->ballot()));
+  zero::Ballots arrivals(stances.size());
+  for (size_t rank = 0; rank < stances.size(); ++rank) {
+    zero::unpack(std::string(stances[rank]), stances[rank], arrivals[rank]);
+  }
+  optimizers.compare(stances);
+
+  core.broken =
+      "an earlier step failed part of the way, so the weights may be half updated; start "
+      "again from a checkpoint";
+  std::vector<bool> used = core.reducer->complete(arrivals);
+  for (const zero::Parameter& each : core.shards->parameters()) {
+    if (!optimizers.seat(each.index) || !each.tensor.requires_grad()) used[each.index] = false;
+  }
+  const std::optional<double> mean = core.window->mean_factor();
+  const double scale = mean.value_or(0) / core.scaler->state.scale;
+  Verdict verdict{.overflow = optimizers.measure(used, scale)};
+  verdict.applied = mean && !verdict.overflow;
+  if (verdict.applied) optimizers.update(used, scale);
+  average_statistics(*core.inventory, core.ranks, core.contributed);
+  return verdict;
+}
+
+void count_overflow(EngineCore& core, const std::string& parameter) {
+  const double before = core.scaler->state.scale;
+  const bool can_go_on = core.scaler->after_overflow();
+  const double after = core.scaler->state.scale;
+  const int64_t in_a_row = ++core.counters.skipped_in_a_row;
+  const std::string cause = c10::str("step ", core.counters.global_steps, ": the gradient of \"",
+                                     parameter, "\" is not finite");
+  if (!can_go_on || in_a_row >= core.settings().precision.max_skipped_steps) {
+    throw DivergenceError(c10::str(
+        cause,
+        can_go_on ? c10::str(", and ", in_a_row, " updates in a row were skipped, which is ",
+                             "tessera.max_skipped_steps")
+                  : c10::str(" even at the least loss scale, ", after),
+        "; check the data and the loss, lower the rate, or train in a wider dtype"));
+  }
+  core.log(core.settings().precision.loss_scale.dynamic ? LogLevel::notice : LogLevel::warning,
+           cause + ", so the update is skipped" +
+               (after != before ? c10::str(" and the loss scale falls to ", after) : ""));
+}
+
+StepResult close_window(EngineCore& core, const Verdict& verdict) {
+  Counters& counters = core.counters;
+  ++counters.global_steps;
+  counters.global_samples += core.window->samples();
+  counters.last_applied = verdict.applied;
+  core.clear_window();
+  if (core.trace) core.trace->add(core.store->ledger().report());
+  if (verdict.applied) {
+    counters.skipped_in_a_row = 0;
+    core.scaler->after_clean_update();
+    core.freezer->thaw(counters.applied());
+  } else {
+    ++counters.skipped_steps;
+    if (verdict.overflow) count_overflow(core, *verdict.overflow);
+  }
+  if (core.trace) core.trace->flush();
+  return verdict.applied ? StepResult::applied : StepResult::skipped;
+}
+
+void end_micro_step(EngineCore& core) {
+  if (!core.window->awaits_step()) return;
+  core.window->end_micro_step();
+  ++core.counters.micro_steps;
+}
+
+}  // namespace
+
+at::Tensor Engine::to_device(const at::Tensor& input) const {
+  if (!input.defined()) return input;
+  const bool casts = core().settings().precision.cast_inputs && input.is_floating_point();
+  return input.to(device(), casts ? dtype() : input.scalar_type());
+}
+
+void Engine::run_forward(const std::function<void()>& fn) {
+  EngineCore& engine = core();
+  const zero::Plan& plan = engine.shards->plan();
+  std::optional<at::ScalarType> autocast;
+  if (const auto given = engine.settings().precision.autocast) autocast = scalar_type(*given);
+  const c10::DeviceGuard on_device(plan.device);
+  // The cache would keep every weight's copy, even in evaluation.
+  const AutocastScope precision(plan.device.type(), autocast, /*cache=*/!plan.shards_weights());
+  if (!plan.shards_weights()) {
+    engine.adopt_moved();
+    return timed(engine.store->options().spans, offload::Lane::compute, "forward", {}, 0, fn);
+  }
+  // Evaluation often takes another way through the model, so it learns a script of its own.
+  engine.call({.name = "forward", .variant = at::GradMode::is_enabled() ? 1 : 0},
+              [&](const zero::Ballots& /*ballots*/) {
+                zero::Gatherer::run(engine.ranks, zero::Gatherer::Pass::forward, fn);
+              });
+}
+
+void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
+  EngineCore& engine = core();
+  engine.require_between_calls("Engine::backward");
+  Window& window = *engine.window;
+  if (window.empty()) {
+    engine.holds =
+        !engine.shards->plan().shards_gradients() && world_size() > 1 && !window.at_boundary();
+  }
+  const bool sends = !engine.holds || window.at_boundary();
+  const Weight own = window.weigh(options.weight);
+  const auto settle = c10::make_scope_exit([&] {
+    engine.reducer->settle();
+    engine.ranks.loss_weight = 1;
+  });
+  const auto body = [&](const zero::Ballots& ballots) {
+    std::vector<Weight> weights(ballots.size());
+    for (size_t i = 0; i < ballots.size(); ++i) zero::unpack(ballots[i], weights[i]);
+    // Before anything can throw, since a rank that fails still serves the script of this call.
+    engine.reducer->begin({window.add(weights, rank()), engine.holds, sends});
+    engine.window_spoilt = true;
+    engine.contributed |= own.factor > 0;
+    engine.ranks.loss_weight = own.factor;
+    run_autograd(engine, loss, options.retain_graph);
+    engine.reducer->end();
+  };
+  // Ranks that disagree on the window are in different calls, which is an error on all.
+  const char* name = !engine.holds ? "backward"
+                     : sends       ? "backward at the end of a window"
+                                   : "backward inside a window";
+  engine.call({.name = name,
+               .ballot = zero::pack(own),
+               .check =
+                   [&] {
+                     require_sound_window(engine);
+                     check_backward(engine, loss, options.weight);
+                   }},
+              body);
+  engine.window_spoilt = false;
+}
+
+StepResult Engine::step() {
+  EngineCore& engine = core();
+  engine.require_between_calls("Engine::step");
+  Window& window = *engine.window;
+  // A window may be closed after its last micro-batch has had its step.
+  const bool closes_late = window.closing() && !window.awaits_step();
+  if (closes_late && window.empty()) {
+    engine.clear_window();
+    return StepResult::accumulating;
+  }
+  const auto check = [&] {
+    if (engine.optimizers->all().empty()) engine.optimizers->named("");  // Throws.
+    if (!window.awaits_step() && !closes_late) {
+      throw UsageError(
+          "Engine::step: there has been no backward since the last step; call "
+          "engine.backward(loss) first, with {.weight = 0} for a batch to drop");
+    }
+    require_sound_window(engine);
+    engine.hooks->uncover();
+  };
+  if (!window.at_boundary()) {
+    check();
+    end_micro_step(engine);
+    engine.counters.last_applied = false;
+    return StepResult::accumulating;
+  }
+  Verdict verdict;
+  engine.call_on_shards("step", [&] {
+    check();
+    verdict = run_update(engine);
+  });
+  engine.broken.clear();
+  end_micro_step(engine);
+  return close_window(engine, verdict);
+}
+
+void Engine::zero_grad() {
+  core().require_between_calls("Engine::zero_grad");
+  for (const zero::Parameter& each : core().shards->parameters())
+    each.tensor.mutable_grad().reset();
+  core().clear_window();
+}
+
+}  // namespace tessera

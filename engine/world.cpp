@@ -1,0 +1,120 @@
+#include "tessera/world.h"
+
+#include <mutex>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <utility>
+
+#include "engine/environment.h"
+#include "engine/world_access.h"
+#include "tessera/error.h"
+#include "zero/comm/sockets.h"
+
+namespace tessera {
+namespace {
+
+/// One of the user's collectives. The ranks compare its dtype, shape and `detail` before any tensor
+/// moves.
+void collective(zero::Ranks& ranks, const char* name, const at::Tensor& tensor,
+                const std::string& detail, const std::function<void()>& exchanges) {
+  ranks.sequencer().call({.name = name}, [&](const zero::Ballots& /*ballots*/) {
+    if (!tensor.defined() || tensor.layout() != at::kStrided) {
+      throw UsageError(c10::str(name, ": the tensor must be defined and dense"));
+    }
+    ranks.sequencer().lockstep(c10::str(name, " of ", tensor.scalar_type(), tensor.sizes(), detail),
+                               exchanges);
+  });
+}
+
+template <class Group>
+World through_group(Group& group, at::Device device, const WorldOptions& options) {
+  const auto broadcast = [&](void* data, size_t bytes) {
+    const at::Tensor host = at::from_blob(data, {static_cast<int64_t>(bytes)}, at::kByte);
+    std::vector<at::Tensor> tensors{host.to(device)};
+    group.broadcast(tensors)->wait();
+    host.copy_(tensors[0]);
+  };
+  return World::from_broadcast(group.getRank(), group.getSize(), broadcast, options);
+}
+
+at::Device device_for(const std::string& backend) {
+  return backend == "nccl" ? at::kCUDA : at::kCPU;
+}
+
+}  // namespace
+
+World::World(std::shared_ptr<zero::Ranks> ranks) : ranks_(std::move(ranks)) {}
+
+World World::from_environment(const WorldOptions& options) {
+  // Never destroyed: at exit, a rank should not wait on connections or devices that are going.
+  static const World* const world = [&] {
+    Launch launch = launch_from_environment();
+    launch.rendezvous.timeout = options.timeout;
+    return new World(WorldAccess::connect(launch.rendezvous, launch.local_rank));
+  }();
+  return *world;
+}
+
+World World::single_process() { return WorldAccess::connect({}); }
+
+World World::from_group(c10d::ProcessGroup& group, const WorldOptions& options) {
+  return through_group(group, device_for(group.getBackendName()), options);
+}
+
+World World::from_group(c10d::Backend& group, const WorldOptions& options) {
+  return through_group(group, device_for(group.getBackendName()), options);
+}
+
+World World::from_broadcast(int rank, int size,
+                            const std::function<void(void* data, size_t bytes)>& broadcast,
+                            const WorldOptions& options) {
+  if (rank < 0 || rank >= size || !broadcast) {
+    throw UsageError(c10::str("World::from_broadcast: got rank ", rank, " of ", size,
+                              "; pass a rank from 0 to size - 1, and a function that broadcasts"));
+  }
+  return WorldAccess::connect({.rank = rank,
+                               .size = size,
+                               .host = variable("MASTER_ADDR").value_or(zero::host_name()),
+                               .broadcast = broadcast,
+                               .timeout = options.timeout});
+}
+
+int World::rank() const { return ranks_->rank(); }
+int World::size() const { return ranks_->size(); }
+int World::local_rank() const { return ranks_->local_rank(); }
+int World::local_size() const { return ranks_->local_size(); }
+
+void World::all_reduce(const at::Tensor& tensor, ReduceOp op) const {
+  constexpr std::array<const char*, 4> kNames = {" (sum)", " (mean)", " (min)", " (max)"};
+  if (op == ReduceOp::mean && tensor.defined() &&
+      at::isIntegralType(tensor.scalar_type(), /*includeBool=*/true)) {
+    throw UsageError("World::all_reduce: a mean needs a floating-point tensor; convert it, or sum");
+  }
+  collective(*ranks_, "World::all_reduce", tensor, kNames.at(static_cast<size_t>(op)),
+             [&] { ranks_->all_reduce(tensor, op); });
+}
+
+double World::all_reduce(double value, ReduceOp op) const {
+  all_reduce(at::from_blob(&value, {}, at::kDouble), op);
+  return value;
+}
+
+at::Tensor World::all_gather(const at::Tensor& tensor) const {
+  at::Tensor all;
+  collective(*ranks_, "World::all_gather", tensor, "", [&] { all = ranks_->all_gather(tensor); });
+  return all;
+}
+
+void World::broadcast(const at::Tensor& tensor, int root) const {
+  if (root < 0 || root >= size()) {
+    throw UsageError(c10::str("World::broadcast: there is no rank ", root,
+                              "; pass a root from 0 to ", size() - 1));
+  }
+  collective(*ranks_, "World::broadcast", tensor, c10::str(" from rank ", root),
+             [&] { ranks_->broadcast(tensor, root); });
+}
+
+void World::barrier() const {
+  ranks_->sequencer().call({.name = "World::barrier"}, [](const zero::Ballots& /*ballots*/) {});
+}
+
+}  // namespace tessera
