@@ -1,6 +1,9 @@
 find_package(GTest REQUIRED)
 find_package(benchmark REQUIRED)
 
+# Optimising assertions costs more time than it saves. The precompiled headers rule out -O0.
+add_compile_options(-Og)
+
 # tessera_test(<name> <arguments of tessera_target>): a one-process GoogleTest program.
 function(tessera_test name)
   tessera_target(${name} PROGRAM ${ARGN})

@@ -62,7 +62,6 @@ ProcessGroup::~ProcessGroup() {
   while (waitpid(-guard_, nullptr, 0) > 0 || errno == EINTR) continue;
 }
 
-// NOLINTNEXTLINE(readability-make-member-function-const): the group gains a member.
 pid_t ProcessGroup::spawn(const std::vector<std::string>& command,
                           const std::vector<std::string>& environment) {
   posix_spawnattr_t attributes;

@@ -1,6 +1,7 @@
 find_package(hwy CONFIG REQUIRED)
 
 tessera_target(kernels_reference LIBRARY SOURCES reference.cpp)
+target_compile_options(kernels_reference PRIVATE -O2)
 
 tessera_test(kernels_test SOURCES backends.cpp sums_test.cpp update_test.cpp
              LINK kernels_reference tessera_kernels hwy::hwy)
@@ -24,4 +25,4 @@ endforeach()
 
 tessera_target(bench_kernels PROGRAM SOURCES bench_kernels.cpp
                LINK tessera_kernels benchmark::benchmark)
-target_compile_options(bench_kernels PRIVATE ${OpenMP_CXX_FLAGS})
+target_compile_options(bench_kernels PRIVATE -O2 ${OpenMP_CXX_FLAGS})

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <boost/program_options.hpp>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "integrations/command/commands.h"
+#include "tessera/config.h"
+
+// What the subcommands share in reading their arguments.
+namespace tessera::command {
+
+namespace po = boost::program_options;
+
+class Options {
+ public:
+  /// `usage` is the text above the options in --help.
+  explicit Options(const std::string& usage);
+
+  po::options_description_easy_init add() { return described_.add_options(); }
+  /// Declares the repeatable --set.
+  void add_assignments(std::vector<std::string>& assignments);
+  /// Lets one argument without a name stand for that option.
+  void add_positional(const char* name) { positional_.add(name, 1); }
+
+  /// Stores the values. Returns false if it printed the help instead.
+  bool parse(const Arguments& arguments);
+  bool given(const std::string& name) const { return values_.count(name) != 0; }
+
+ private:
+  po::options_description described_;
+  po::positional_options_description positional_;
+  po::variables_map values_;
+};
+
+/// Throws `UsageError` unless `low <= value <= high`.
+void require_range(std::string_view option, int64_t value, int64_t low, int64_t high);
+
+/// The file with each --set applied.
+Config load_config(const std::string& path, const std::vector<std::string>& assignments);
+
+}  // namespace tessera::command

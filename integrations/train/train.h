@@ -1,0 +1,12 @@
+#pragma once
+
+#include "integrations/train/plan.h"
+
+namespace tessera::training {
+
+enum class Ranks { from_environment, single_process };
+
+/// Collective. Trains, and prints progress, the sample and the memory summary on rank 0.
+void run(const Request& request, Ranks ranks);
+
+}  // namespace tessera::training

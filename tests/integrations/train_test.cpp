@@ -1,0 +1,240 @@
+#include <algorithm>
+#include <cmath>
+#include <csignal>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "tests/integrations/command.h"
+
+namespace tessera::command_test {
+namespace {
+
+using nlohmann::ordered_json;
+using ::testing::ContainsRegex;
+using ::testing::DoubleEq;
+using ::testing::DoubleNear;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::Not;
+using ::testing::Pointwise;
+
+std::string repeated(const std::string& piece, int times) {
+  std::string text;
+  for (int i = 0; i < times; ++i) text += piece;
+  return text;
+}
+
+class Train : public CommandTest {
+ protected:
+  using Changes = std::map<std::string, std::string>;
+
+  void SetUp() override {
+    CommandTest::SetUp();
+    write("config.json", R"({"train_batch_size": 12, "gradient_clipping": 1,
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "eps": 1e-6}}})");
+    write("text.txt", repeated("the quick brown fox\njumps over the lazy dog\n", 20));
+  }
+
+  /// The arguments of a tiny run, with some options changed and some config keys set.
+  static Words arguments(Changes options, const Words& assignments = {}) {
+    options.insert({{"config", "config.json"},
+                    {"data", "text.txt"},
+                    {"output", "out"},
+                    {"steps", "5"},
+                    {"seq-len", "8"},
+                    {"model", "gpt:layers=2,width=16,heads=2"}});
+    Words words = {"train"};
+    for (const auto& [name, value] : options) words.insert(words.end(), {"--" + name, value});
+    for (const std::string& assignment : assignments)
+      words.insert(words.end(), {"--set", assignment});
+    return words;
+  }
+
+  Outcome train(const Changes& options = {}, const Words& assignments = {}) {
+    Outcome outcome = run(arguments(options, assignments));
+    EXPECT_EQ(outcome.status, 0) << outcome;
+    return outcome;
+  }
+
+  std::vector<ordered_json> metrics() const {
+    std::vector<ordered_json> lines;
+    std::istringstream file(read("out/metrics.jsonl"));
+    for (std::string line; std::getline(file, line);) lines.push_back(ordered_json::parse(line));
+    return lines;
+  }
+
+  std::vector<double> column(const std::string& key) const {
+    std::vector<double> values;
+    for (const ordered_json& line : metrics()) values.push_back(line.at(key).get<double>());
+    return values;
+  }
+};
+
+TEST_F(Train, WritesOneLineOfMetricsPerStep) {
+  train({{"ranks", "2"}},
+        {"gradient_clipping=1e-3", "gradient_accumulation_steps=2", "scheduler.type=StepLR",
+         "scheduler.params.step_size=2", "scheduler.params.gamma=0.5"});
+  const ordered_json first = metrics().at(0);
+  Words keys;
+  for (const auto& item : first.items()) keys.push_back(item.key());
+  EXPECT_THAT(keys,
+              ElementsAre("step", "loss", "lr", "grad_norm", "step_seconds", "peak_rss_bytes"));
+  EXPECT_THAT(column("step"), ElementsAre(1, 2, 3, 4, 5));
+  EXPECT_NEAR(column("loss").at(0), std::log(256), 0.1);
+  EXPECT_THAT(column("lr"), Pointwise(DoubleEq(), {1e-3, 1e-3, 5e-4, 5e-4, 2.5e-4}));
+  EXPECT_THAT(column("grad_norm"), Each(::testing::Gt(0.1)));
+  EXPECT_THAT(column("step_seconds"), Each(::testing::Gt(0)));
+  EXPECT_THAT(column("peak_rss_bytes"), Each(::testing::Gt(10 << 20)));
+}
+
+TEST_F(Train, WritesValidJsonForSkippedSteps) {
+  train({{"steps", "2"}}, {"fp16.enabled=true", "fp16.initial_scale_power=40"});
+  ASSERT_EQ(metrics().size(), 2);
+  EXPECT_TRUE(metrics()[0].at("grad_norm").is_null());
+  EXPECT_NEAR(column("loss").at(1), std::log(256), 0.1);
+}
+
+TEST_F(Train, GivesTheSameResultsWhateverTheRanksStageAndAccumulation) {
+  train();
+  const std::vector<double> losses = column("loss");
+  const std::vector<double> norms = column("grad_norm");
+  const std::vector<std::pair<std::string, Words>> variants = {
+      {"2", {"zero_optimization.stage=0"}},
+      {"1", {"gradient_accumulation_steps=4", "managed_gradient_accumulation=false"}},
+      {"3", {"zero_optimization.stage=1", "gradient_accumulation_steps=2"}},
+      {"2", {"zero_optimization.stage=2", "zero_optimization.offload_optimizer.device=cpu"}},
+      {"2", {"zero_optimization.stage=3", "gradient_accumulation_steps=3"}},
+      {"2",
+       {"zero_optimization.stage=3", "tessera.activation_checkpointing=true",
+        "activation_checkpointing.cpu_checkpointing=true"}}};
+  for (const auto& [ranks, assignments] : variants) {
+    SCOPED_TRACE(ranks + " ranks, " + ::testing::PrintToString(assignments));
+    train({{"ranks", ranks}}, assignments);
+    EXPECT_THAT(column("loss"), Pointwise(DoubleNear(1e-5), losses));
+    EXPECT_THAT(column("grad_norm"), Pointwise(DoubleNear(1e-5), norms));
+  }
+  train({{"seed", "1"}});
+  EXPECT_THAT(column("loss"), Not(Pointwise(DoubleNear(1e-5), losses)));
+}
+
+TEST_F(Train, LearnsATextAndContinuesItWithControlBytesEscaped) {
+  write("text.txt", repeated("caf\xc3\xa9 \x1b[2J \xc2\x9b \xff!\n", 50));
+  const Outcome outcome = train({{"ranks", "2"}, {"steps", "150"}, {"sample", "100"}},
+                                {"optimizer.params.lr=1e-2", "zero_optimization.stage=3"});
+  EXPECT_LT(column("loss").back(), 0.2);
+  EXPECT_THAT(outcome.out, HasSubstr("\ncaf\xc3\xa9 \\x1b[2J \\xc2\\x9b \\xff!\n"));
+  EXPECT_EQ(outcome.out.find_first_of("\x1b\r\x9b\xff"), std::string::npos);
+}
+
+TEST_F(Train, ReportsProgressAndEachRanksMemoryUnderALauncher) {
+  Words words = arguments({{"steps", "40"}});
+  words.insert(words.begin(), {"launch", "--ranks", "2", "--", TESSERA_COMMAND});
+  const Outcome outcome = run(words);
+  ASSERT_EQ(outcome.status, 0) << outcome;
+  // Embeddings of (256 + 8) x 16, two blocks of 3280, and the last norm.
+  EXPECT_THAT(outcome.out, HasSubstr("Training 10816 parameters"));
+  EXPECT_THAT(outcome.out, ContainsRegex("step 40/40 +loss [0-9.]+ +lr .* tokens/s .* left\n"));
+  EXPECT_THAT(outcome.out, Not(HasSubstr("step 39/40")));
+  EXPECT_THAT(outcome.out,
+              ContainsRegex("\n +0 host( +[0-9.]+){7}\n(.*\n)? +1 host( +[0-9.]+){7}\n"));
+}
+
+TEST_F(Train, FillsTheAutoValuesOfAHuggingFaceConfig) {
+  write("config.json", R"({"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto",
+      "gradient_accumulation_steps": "auto", "gradient_clipping": "auto",
+      "fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"},
+      "optimizer": {"type": "AdamW",
+        "params": {"lr": 0.002, "betas": "auto", "eps": "auto", "weight_decay": "auto"}},
+      "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_min_lr": "auto",
+        "warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}},
+      "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}})");
+  EXPECT_THAT(train({{"ranks", "2"}, {"steps", "20"}}), ends_with(0, "total_num_steps=20"));
+  const std::vector<double> rates = column("lr");
+  EXPECT_DOUBLE_EQ(*std::max_element(rates.begin(), rates.end()), 0.002);
+  EXPECT_LT(rates.back(), 0.0003);
+}
+
+TEST_F(Train, SuppliesAdamWWhenTheConfigHasNoOptimizer) {
+  write("config.json", R"({"train_batch_size": 2})");
+  EXPECT_THAT(train(), ends_with(0, "using AdamW"));
+  EXPECT_THAT(column("lr"), Each(6e-4));
+}
+
+TEST_F(Train, ReadsTextTheSameHoweverItWasSaved) {
+  train();
+  const std::vector<double> losses = column("loss");
+  std::string windows, old_mac, little = "\xff\xfe", big = "\xfe\xff";
+  for (const char c : read("text.txt")) {
+    windows += c == '\n' ? "\r\n" : std::string(1, c);
+    old_mac += c == '\n' ? '\r' : c;
+    big += {'\0', c};
+  }
+  for (const char c : windows) little += {c, '\0'};
+  for (const std::string& saved : {"\xef\xbb\xbf" + windows, old_mac, little, big}) {
+    write("text.txt", saved);
+    train();
+    EXPECT_EQ(column("loss"), losses) << ::testing::PrintToString(saved.substr(0, 24));
+  }
+}
+
+TEST_F(Train, RefusesBadInputOnceAndWritesNothing) {
+  write("broken.json", "{\"train_batch_size\": [");
+  write("short.txt", "12345678");
+  write("wide.txt", repeated({'a', '\0'}, 100));
+  write("text.gz", "\x1f\x8b\x08 and so on");
+  const std::vector<std::pair<Changes, std::string>> cases = {
+      {{{"config", "absent.json"}}, "absent.json"},
+      {{{"config", "broken.json"}}, "broken.json"},
+      {{{"ranks", "5"}}, "tessera: error:"},
+      {{{"ranks", "-1"}}, "--ranks must be from 1"},
+      {{{"data", "absent.txt"}}, "absent.txt"},
+      {{{"data", "."}}, "--data"},
+      {{{"data", "short.txt"}}, "one sequence takes 9"},
+      {{{"data", "wide.txt"}}, "UTF-16"},
+      {{{"data", "text.gz"}}, "gzip"},
+      {{{"model", "llama"}}, "only gpt"},
+      {{{"model", "gpt:depth=2"}}, "no setting 'depth'"},
+      {{{"model", "gpt:layers=2x"}}, "layers must be a whole number"},
+      {{{"model", "gpt:layers=2,layers=3"}}, "given twice"},
+      {{{"model", "gpt:width=10,heads=4"}}, "not a multiple"},
+      {{{"model", "gpt:vocab=100"}}, "vocab is 100"},
+      {{{"seq-len", "0"}}, "sequence length"},
+      {{{"steps", "0"}}, "--steps must be from 1"},
+      {{{"steps", "many"}}, "'many'"},
+      {{{"output", "text.txt/out"}}, "cannot write text.txt/out"}};
+  for (auto [options, message] : cases) {
+    options.emplace("ranks", "2");
+    EXPECT_THAT(run(arguments(options)), ends_with(2, message));
+  }
+  EXPECT_THAT(run(arguments({{"ranks", "2"}}), {"RANK=0", "WORLD_SIZE=4"}),
+              ends_with(2, "WORLD_SIZE=4"));
+  EXPECT_FALSE(exists(path("out")));
+}
+
+TEST_F(Train, FailsOnEveryRankWhenTheDiskIsFull) {
+  create_directory(path("out"));
+  create_symlink("/dev/full", path("out/metrics.jsonl"));
+  EXPECT_THAT(run(arguments({{"ranks", "2"}})), ends_with(1, "No space left"));
+}
+
+TEST_F(Train, LeavesWholeMetricsAndNoProcessAfterCtrlC) {
+  const pid_t launcher = start(arguments({{"ranks", "2"}, {"steps", "100000000"}}));
+  ASSERT_TRUE(eventually([&] { return !read("out/metrics.jsonl").empty(); }));
+  const auto count_in_folder = [&] {
+    return std::count_if(std::filesystem::directory_iterator("/proc"), {},
+                         [&](const auto& process) {
+                           std::error_code gone;
+                           return equivalent(process.path() / "cwd", path("."), gone);
+                         });
+  };
+  EXPECT_GE(count_in_folder(), 3);
+  kill(launcher, SIGINT);
+  EXPECT_EQ(finish().status, 128 + SIGINT);
+  EXPECT_EQ(count_in_folder(), 0);
+  EXPECT_EQ(column("step").back(), metrics().size());
+}
+
+}  // namespace
+}  // namespace tessera::command_test
