@@ -63,5 +63,7 @@ function(tessera_target name kind)
     target_precompile_headers(${name} REUSE_FROM tessera_${arg_PCH}_pch)
     # Even precompiled, LibTorch's headers cost ten seconds in each translation unit.
     set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
+    # gcc takes the sources of a unity file for headers.
+    target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   endif()
 endfunction()

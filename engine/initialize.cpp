@@ -190,7 +190,8 @@ void assemble(EngineCore& core, const Config& config, const EngineOptions& optio
       [&optimizers](const zero::Parameter& each) {
         return optimizers.seat(each.index).has_value();
       },
-      [&reducer](const zero::Parameter& each, const at::Tensor& gradient) {
+      [&reducer, &optimizers](const zero::Parameter& each, const at::Tensor& gradient) {
+        if (gradient.is_sparse()) optimizers.require_fused(each.index);
         reducer.take(each, gradient);
       });
   core.window.emplace(settings.batch, core.ranks.size());

@@ -49,6 +49,7 @@ World World::from_environment(const WorldOptions& options) {
   static const World* const world = [&] {
     Launch launch = launch_from_environment();
     launch.rendezvous.timeout = options.timeout;
+    launch.rendezvous.shared_memory = options.shared_memory;
     return new World(WorldAccess::connect(launch.rendezvous, launch.local_rank));
   }();
   return *world;
@@ -75,7 +76,8 @@ World World::from_broadcast(int rank, int size,
                                .size = size,
                                .host = variable("MASTER_ADDR").value_or(zero::host_name()),
                                .broadcast = broadcast,
-                               .timeout = options.timeout});
+                               .timeout = options.timeout,
+                               .shared_memory = options.shared_memory});
 }
 
 int World::rank() const { return ranks_->rank(); }

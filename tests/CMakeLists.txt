@@ -2,7 +2,8 @@ find_package(GTest REQUIRED)
 find_package(benchmark REQUIRED)
 
 # Optimising assertions costs more time than it saves. The precompiled headers rule out -O0.
-add_compile_options(-Og)
+# At this level gcc sees uninitialised values in LibTorch's optionals, where there are none.
+add_compile_options(-Og $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
 # tessera_test(<name> <arguments of tessera_target>): a one-process GoogleTest program.
 function(tessera_test name)

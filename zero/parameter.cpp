@@ -16,10 +16,13 @@ Parameter::Parameter(std::string own_name, at::Tensor handle)
       strides(tensor.is_non_overlapping_and_dense()
                   ? tensor.strides().vec()
                   : at::infer_dense_strides(tensor.sizes(), tensor.strides())),
-      absence_("The weight \"" + name +
-               "\" is sharded at ZeRO stage 3, and this rank does not hold it now. Use it through "
-               "operators inside Engine::forward, or inside Engine::with_gathered. To get whole "
-               "weights, call Engine::state_dict, or end training with Engine::destroy.") {}
+      absence_(
+          "The weight \"" + name +
+          "\" is sharded at ZeRO stage 3, and this rank does not hold it now. Use it through "
+          "operators inside Engine::forward, or inside Engine::with_gathered. To get whole "
+          "weights, call Engine::state_dict, or end training with Engine::destroy. In a training "
+          "loop, replace loss.backward() by engine.backward(loss), and optimizer->step() by "
+          "Engine::step.") {}
 
 at::Tensor Parameter::flatten(const at::Tensor& whole) const {
   bool in_order = true;

@@ -1,6 +1,7 @@
 #include "engine/files/file.h"
 
 #include <fcntl.h>
+#include <ftw.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -59,6 +60,15 @@ std::string excerpt(std::string_view text) {
   std::replace_if(
       shown.begin(), shown.end(), [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
   return "'" + shown + (text.size() > kMaxLength ? "...'" : "'");
+}
+
+void remove_tree(const std::filesystem::path& path) noexcept {
+  const auto remove_entry = [](const char* entry, const struct stat*, int, FTW*) {
+    std::remove(entry);
+    return 0;
+  };
+  constexpr int kOpenFolders = 16;
+  nftw(path.c_str(), remove_entry, kOpenFolders, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }
 
 Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {

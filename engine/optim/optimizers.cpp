@@ -131,6 +131,14 @@ std::vector<ParameterInfo> Optimizers::table() {
   return rows;
 }
 
+void Optimizers::require_fused(size_t parameter) {
+  Managed& managed = all_[seats_[parameter]->optimizer];
+  if (managed.opaque() == nullptr) return;
+  throw UsageError("the gradient of \"" + inventory_.parameters()[parameter].name() +
+                   "\" is sparse, and " + title(managed.name()) + " would get it dense, which " +
+                   "may change its algorithm; build that Embedding without sparse");
+}
+
 std::string Optimizers::ballot() {
   rescan();
   Stance stance;

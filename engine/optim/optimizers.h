@@ -32,6 +32,8 @@ class Optimizers {
   const std::optional<Seat>& seat(size_t parameter) const { return seats_[parameter]; }
   void add_group(const ParameterGroup& group, const std::string& name);
   std::vector<ParameterInfo> table();
+  /// For a parameter with a sparse gradient, which only the fused rules treat as they treat zeros.
+  void require_fused(size_t parameter);
 
   // The rest is for the body of a call.
 

@@ -1,0 +1,11 @@
+find_package(nlohmann_json REQUIRED)
+
+# These tests use the library as users do, through its exported surface alone.
+tessera_target(engine_harness LIBRARY PCH torch SOURCES harness/*.cpp
+               LINK tessera::tessera tessera_test_support GTest::gmock)
+
+tessera_rank_test(training_test RANKS 1 2 3 PCH torch SOURCES training/*.cpp LINK engine_harness)
+tessera_rank_test(ownership_test RANKS 1 2 3 PCH torch SOURCES ownership/*.cpp LINK engine_harness)
+tessera_rank_test(stage3_test RANKS 1 2 3 PCH torch SOURCES stage3/*.cpp
+                  LINK engine_harness tessera_files nlohmann_json::nlohmann_json)
+tessera_test(failure_test PCH torch SOURCES failure/*.cpp LINK engine_harness)

@@ -1,6 +1,7 @@
 file(GLOB _support CONFIGURE_DEPENDS *.cpp)
 list(FILTER _support EXCLUDE REGEX "(_test|/ranks_main)\\.cpp$")
-tessera_target(tessera_test_support LIBRARY PCH torch SOURCES ${_support} LINK GTest::gtest)
+tessera_target(tessera_test_support LIBRARY PCH torch SOURCES ${_support}
+               LINK tessera_files GTest::gtest)
 
 tessera_target(tessera_ranks_main LIBRARY PCH torch SOURCES ranks_main.cpp
                LINK tessera_test_support tessera_launch GTest::gmock)

@@ -10,6 +10,8 @@
 #include <system_error>
 #include <utility>
 
+#include "engine/files/file.h"
+
 namespace tessera::testing {
 namespace {
 
@@ -47,8 +49,7 @@ TemporaryFolder::TemporaryFolder(std::filesystem::path borrowed)
 }
 
 TemporaryFolder::~TemporaryFolder() {
-  std::error_code ignored;
-  if (owned_) std::filesystem::remove_all(path_, ignored);
+  if (owned_) files::remove_tree(path_);
 }
 
 TemporaryFolder TemporaryFolder::shared() {

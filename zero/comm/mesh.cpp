@@ -81,6 +81,10 @@ Mesh::Mesh(const Rendezvous& rendezvous)
                              "; check that every rank has started and can reach that address (",
                              first_line(error), ")"));
   }
+  const std::string place = rendezvous.shared_memory ? host_name() : "";
+  if (std::ranges::count(share(place), place) != size_ || place.empty()) return;
+  rings_ =
+      SharedRings::connect(rank_, size_, [this](const std::string& own) { return share(own); });
 }
 
 Mesh::~Mesh() = default;
@@ -91,6 +95,29 @@ void Mesh::exchange(int tag, PerRank sends, PerRank receives) {
     const std::lock_guard lock(mutex_);
     if (!severed_.empty()) throw PeerError(severed_);
   }
+  if (rings_ && tag < SharedRings::kLanes) return exchange_over_rings(tag, sends, receives);
+  exchange_over_gloo(tag, sends, receives);
+}
+
+void Mesh::exchange_over_rings(int lane, PerRank sends, PerRank receives) {
+  const auto buffers_of = [this](PerRank tensors) {
+    std::vector<std::span<std::byte>> buffers(size_);
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == rank_ || !tensors[peer].defined()) continue;
+      buffers[peer] = {static_cast<std::byte*>(tensors[peer].data_ptr()), tensors[peer].nbytes()};
+    }
+    return buffers;
+  };
+  std::vector<std::span<std::byte>> out = buffers_of(sends);
+  std::vector<std::span<std::byte>> in = buffers_of(receives);
+  try {
+    rings_->exchange(lane, out, in, timeout_);
+  } catch (const SharedRings::Failure& failure) {
+    fail(failure.peer, failure.silent);
+  }
+}
+
+void Mesh::exchange_over_gloo(int tag, PerRank sends, PerRank receives) {
   std::vector<std::pair<int, c10::intrusive_ptr<c10d::Work>>> works;
   int peer = 0;
   try {
@@ -108,7 +135,7 @@ void Mesh::exchange(int tag, PerRank sends, PerRank receives) {
       work.second->wait(timeout_);
     }
   } catch (const std::exception& error) {
-    fail(peer, error);
+    fail(peer, first_line(error).find("Timed out") != std::string::npos);
   }
 }
 
@@ -140,6 +167,7 @@ void Mesh::sever(const std::string& reason) {
     if (size_ == 1 || !severed_.empty()) return;
     severed_ = reason;
   }
+  if (rings_) rings_->leave();
   // Gloo offers no abort, but a receive that times out closes every connection.
   std::vector<at::Tensor> never{at::empty({1}, at::kByte)};
   for (int peer = 0; peer < size_; ++peer) {
@@ -152,8 +180,7 @@ void Mesh::sever(const std::string& reason) {
   }
 }
 
-void Mesh::fail(int peer, const std::exception& cause) {
-  const bool silent = first_line(cause).find("Timed out") != std::string::npos;
+void Mesh::fail(int peer, bool silent) {
   const double seconds = std::chrono::duration<double>(timeout_).count();
   sever(silent ? c10::str("rank ", rank_, " waited ", seconds, " s for rank ", peer,
                           ", which has stalled or has not reached this call; if it is only slow, "

@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "zero/comm/shared_rings.h"
+
 namespace c10d {
 class Backend;
 class Store;
@@ -29,13 +31,15 @@ struct Rendezvous {
   /// If set, rank 0 picks the port, and this copies its address to the other ranks.
   std::function<void(void* data, size_t bytes)> broadcast = {};
   std::chrono::milliseconds timeout = {};
+  bool shared_memory = true;
 };
 
 /// One tensor per rank. This rank's own, and any that is undefined or empty, does not travel.
 using PerRank = std::span<const at::Tensor>;
 
-/// A connection from this rank to each other one, for host memory, over Gloo. A rank that is lost,
-/// or silent for the time-out, severs it and is named in a `PeerError`.
+/// A connection from this rank to each other one, for host memory: through shared memory if all
+/// are on one machine, and otherwise over Gloo. A rank that is lost, or silent for the time-out,
+/// severs it and is named in a `PeerError`.
 class Mesh {
  public:
   explicit Mesh(const Rendezvous& rendezvous);
@@ -58,13 +62,16 @@ class Mesh {
   void sever(const std::string& reason);
 
  private:
-  [[noreturn]] void fail(int peer, const std::exception& cause);
+  void exchange_over_gloo(int tag, PerRank sends, PerRank receives);
+  void exchange_over_rings(int lane, PerRank sends, PerRank receives);
+  [[noreturn]] void fail(int peer, bool silent);
 
   int rank_;
   int size_;
   std::chrono::milliseconds timeout_;
   c10::intrusive_ptr<c10d::Store> store_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
+  std::unique_ptr<SharedRings> rings_;
   std::mutex mutex_;
   std::string severed_;
 };

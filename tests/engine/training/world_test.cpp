@@ -1,0 +1,104 @@
+#include "tests/engine/harness/parity.h"
+
+namespace tessera::testing {
+namespace {
+
+TEST(World, ReducesGathersAndBroadcastsTensorsOfAnyLayout) {
+  const World world = World::from_environment();
+  const int n = world.size();
+  EXPECT_EQ(world.rank(), rank());
+  EXPECT_EQ(world.local_size(), world_size());
+  EXPECT_EQ(world.all_reduce(rank() + 1.0), n * (n + 1) / 2.0);
+  EXPECT_EQ(world.all_reduce(rank(), ReduceOp::max), n - 1);
+  for_each({.stages = {0}, .places = {Place::cpu, Place::late}}, [&](const Mode& mode) {
+    const at::Tensor base = at::arange(6.0).view({2, 3}).t();
+    const at::Tensor mine = (base + rank()).to(mode.device());
+    const at::Tensor all = world.all_gather(mine);
+    EXPECT_EQ(all.device(), mode.device());
+    for (int other = 0; other < n; ++other) EXPECT_TRUE(near(all[other], base + other, 0));
+    const at::Tensor mean = mine.clone();
+    world.all_reduce(mean, ReduceOp::mean);
+    EXPECT_TRUE(near(mean, base + (n - 1) / 2.0, 0));
+    world.broadcast(mine, n - 1);
+    EXPECT_TRUE(near(mine, base + (n - 1), 0));
+  });
+}
+
+TEST(World, FromABroadcastTrainsOverGlooBesideTheFirst) {
+  const World first = World::from_environment();
+  const auto broadcast = [&](void* data, size_t bytes) {
+    first.broadcast(at::from_blob(data, {static_cast<int64_t>(bytes)}, at::kByte));
+  };
+  const World second =
+      World::from_broadcast(rank(), world_size(), broadcast, {.shared_memory = false});
+  for_each({.places = {Place::cpu, Place::late}, .accumulations = {2}},
+           [&](const Mode& mode) { expect_parity_in(mode, {}, {.world = second}); });
+}
+
+TEST(World, ServesTheUserInsideForwardAndBackward) {
+  for_each({}, [](const Mode& mode) {
+    const auto model = seeded<Mlp>(0);
+    Engine engine = mode.engine(model, {"tessera.unit_size=1"});
+    double sum = 0;
+    model->route = [&](Mlp& net, const at::Tensor& x, const Batch& /*batch*/) {
+      const at::Tensor hidden = net.layers[1](net.layers[0](x).tanh()).tanh();
+      sum += engine.world().all_reduce(1);
+      hidden.register_hook(
+          [&](const at::Tensor& /*gradient*/) { sum += engine.world().all_reduce(1); });
+      return net.layers[2](hidden).tanh();
+    };
+    Reference reference(seeded<Mlp>(0));
+    expect_parity(engine, *model, reference, 4);
+    EXPECT_EQ(sum, 8 * world_size());
+  });
+}
+
+TEST(Disagreement, OnATensorsShapeOrOnTheCallIsAnErrorOnEveryRank) {
+  NEEDS_RANKS(> 1);
+  const World world = World::from_environment();
+  EXPECT_THAT(refusal<PeerError>([&] { world.all_reduce(at::ones({rank() + 1})); }),
+              AllOf(HasSubstr("Float[1]"), HasSubstr("Float[2]")));
+  // F41
+  for_each({}, [&](const Mode& mode) {
+    const auto model = seeded<Mlp>(0);
+    Engine engine = mode.engine(model);
+    const std::string message = refusal<PeerError>([&] {
+      train(engine, *model, rank() == 0 ? 5 : 4);
+      world.barrier();
+    });
+    EXPECT_THAT(message, AllOf(HasSubstr("rank 1 is at World::barrier"),
+                               HasSubstr("same number of batches")));
+  });
+}
+
+TEST(Disagreement, OnTheConfigOrTheModelIsNamedAtInitialize) {
+  NEEDS_RANKS(> 1);
+  const bool odd = rank() == 1;
+  EXPECT_THAT(refusal<PeerError>([&] { Mode{.stage = odd ? 2 : 1}.engine(seeded<Mlp>(0)); }),
+              HasSubstr("zero_optimization.stage"));
+  const auto model = seeded<Mlp>(0, std::vector<int64_t>{3, odd ? 5 : 4});
+  EXPECT_THAT(refusal<PeerError>([&] { Mode().engine(model); }),
+              HasSubstr("0.weight [4, 3] where rank 1 has parameter 0.weight [5, 3]"));
+}
+
+// F43
+TEST(AFailureInBackward, ReachesEveryRankAndTrainingCanGoOn) {
+  for_each({}, [](const Mode& mode) {
+    const auto model = seeded<Mlp>(0);
+    Engine engine = mode.engine(model, {"tessera.unit_size=1"});
+    Reference reference(seeded<Mlp>(0));
+    expect_parity(engine, *model, reference, 2);
+    bool armed = rank() == world_size() - 1;
+    model->layers[1]->weight.register_hook([&](const at::Tensor& /*gradient*/) {
+      if (std::exchange(armed, false)) throw std::runtime_error("bad luck");
+    });
+    EXPECT_THAT(refusal<std::runtime_error>([&] { run_batch(engine, *model); }),
+                HasSubstr("bad luck"));
+    EXPECT_THAT(refusal([&] { engine.step(); }), HasSubstr("call Engine::zero_grad"));
+    engine.zero_grad();
+    expect_parity(engine, *model, reference, 2);
+  });
+}
+
+}  // namespace
+}  // namespace tessera::testing

@@ -1,0 +1,33 @@
+#include <gmock/gmock.h>
+#include <sys/resource.h>
+
+#include "offload/ledger.h"
+#include "tests/support/simulated_device.h"
+
+namespace tessera::offload {
+namespace {
+
+// F28. Where the system's limit on locked memory is lower, the report must say that too.
+TEST(PinnedMemory, HasItsExactSizeAndIsReportedAsItIs) {
+  for (const int64_t bytes : {int64_t{129} << 10, int64_t{129} << 20}) {
+    std::string notices;
+    const auto ledger = std::make_shared<Ledger>(
+        [&](LogLevel /*level*/, std::string_view line) { notices += line; });
+    at::Tensor shard =
+        ledger->allocate_pinned(MemoryKind::weights, testing::simulated_device(), at::kByte, bytes);
+    EXPECT_EQ(ledger->report().of(MemoryKind::weights, MemoryTier::host).bytes, bytes);
+    rlimit limit{};
+    getrlimit(RLIMIT_MEMLOCK, &limit);
+    if (limit.rlim_cur > 2 * static_cast<rlim_t>(bytes) || notices.empty()) {
+      EXPECT_EQ(ledger->report().pinned_bytes, (bytes + 4095) / 4096 * 4096);
+    } else {
+      EXPECT_THAT(notices, ::testing::HasSubstr("ulimit -l"));
+      EXPECT_EQ(ledger->report().pinned_bytes, 0);
+    }
+    shard.reset();
+    EXPECT_EQ(ledger->report().pinned_bytes, 0);
+  }
+}
+
+}  // namespace
+}  // namespace tessera::offload
