@@ -195,9 +195,9 @@ TEST(TheTimeline, IsChromeTraceJsonWithComputeCollectivesTransfersAndPeaks) {
                          event.at("name").get<std::string>()));
   }
   EXPECT_THAT(seen,
-              ::testing::IsSupersetOf({"X0 forward", "X0 backward", "X0 step", "X1 gather 0 .. 1",
-                                       "X1 reduce 0 .. 1", "X2 swap in", "X3 swap out",
-                                       "i0 release 0 .. 1", "C0 peak bytes: nvme"}));
+              ::testing::IsSupersetOf({"X0 forward", "X0 backward", "X0 step", "X1 gather 0 .. 2",
+                                       "X1 reduce 0 .. 2", "X2 swap in", "X3 swap out",
+                                       "i0 release 0 .. 2", "C0 peak bytes: nvme"}));
 }
 
 }  // namespace
