@@ -29,6 +29,11 @@ EngineCore::EngineCore(World its_world, ModulePtr its_model, const LogSink& sink
       log(sink ? sink : standard_error_of(world.rank())) {}
 
 EngineCore::~EngineCore() {
+  try {
+    finish_saving();
+  } catch (const std::exception& error) {
+    log(LogLevel::warning, error.what());
+  }
   if (store) store->drain();
 }
 
@@ -61,6 +66,12 @@ void EngineCore::require_between_calls(const std::string& name) const {
 }
 
 void EngineCore::adopt_moved() {
+  for (size_t i = 0; i < buffer_options.size(); ++i) {
+    const at::Tensor& buffer = inventory->buffers()[i].tensor;
+    const at::TensorOptions& options = buffer_options[i];
+    if (buffer.device() == options.device() && buffer.dtype() == options.dtype()) continue;
+    buffer.set_data(buffer.to(options));
+  }
   if (std::ranges::none_of(shards->parameters(), &zero::Parameter::has_moved)) return;
   const zero::PauseInterception pause;
   gatherer->release_all();
@@ -77,7 +88,32 @@ std::vector<size_t> EngineCore::select(const char* operation,
   });
 }
 
-void EngineCore::clear_window() {
+void EngineCore::require_sound_window() const {
+  if (!window_spoilt) return;
+  throw UsageError(
+      "an earlier backward failed part of the way, so this window's gradients are incomplete; call "
+      "Engine::zero_grad on every rank, and go on with the next batch");
+}
+
+void EngineCore::publish_batch() {
+  const config::BatchSettings& batch = window->batch();
+  resolved.config.set("train_batch_size", batch.global)
+      .set("train_micro_batch_size_per_gpu", batch.micro)
+      .set("gradient_accumulation_steps", batch.accumulation);
+}
+
+void EngineCore::finish_saving() {
+  if (saving.valid()) saving.get();
+}
+
+std::vector<at::Device> EngineCore::random_devices() const {
+  const at::Device device = shards->plan().device;
+  return device.is_cuda() ? std::vector<at::Device>{at::kCPU, device}
+                          : std::vector<at::Device>{at::kCPU};
+}
+
+void EngineCore::drop_gradients() {
+  hooks->uncover();
   window->reset();
   reducer->clear();
   contributed = window_spoilt = false;
@@ -87,6 +123,11 @@ void EngineCore::hand_back() {
   sequencer().call({.name = "Engine::destroy"}, [&](const zero::Ballots& /*ballots*/) {
     adopt_moved();
     gatherer->release_all();
+    sequencer().lockstep("the end of training", [&] { store->drain(); });
+    // Whole weights may need the room.
+    broken = "the engine has given up its state; call destroy again";
+    gatherer->trim();
+    for (zero::Unit& unit : shards->units()) unit.drop_state();
     for (zero::Unit& unit : shards->units()) {
       if (!unit.plan().shards_weights) continue;
       const at::Tensor whole = store->ledger().allocate(MemoryKind::weights, shards->plan().device,

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <future>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -31,6 +33,9 @@ struct Counters {
   bool last_applied = false;
 };
 
+/// The arrays of an `Ema`.
+using Averages = std::map<const zero::Unit*, offload::Array>;
+
 /// The parts of an engine, in the order in which `initialize` builds them.
 struct EngineCore {
   using Body = std::function<void(const zero::Ballots&)>;
@@ -50,14 +55,22 @@ struct EngineCore {
   void call_on_shards(const std::string& name, const std::function<void()>& body);
   /// Throws if a call is under way, or an EMA has lent its weights.
   void require_between_calls(const std::string& name) const;
-  /// Takes in parameters that `set_data` or `torch::load` gave other memory.
+  /// Takes in tensors that `set_data` or `torch::load` gave other memory.
   void adopt_moved();
   /// Throws if one of `patterns` fits no parameter.
   std::vector<size_t> select(const char* operation, const std::vector<std::string>& patterns) const;
   /// For the body of a call. The parameters as `read` gives their owned parts, and the buffers.
   StateDict whole_state(const StateDictOptions& options, const ReadPart& read);
+  /// Throws if a backward has failed in this window.
+  void require_sound_window() const;
   /// Starts a new accumulation window.
-  void clear_window();
+  void drop_gradients();
+  /// Writes the window's batch sizes into the resolved config.
+  void publish_batch();
+  /// Waits for an asynchronous save, and throws once if it failed.
+  void finish_saving();
+  /// Those whose default generators a checkpoint holds.
+  std::vector<at::Device> random_devices() const;
   /// Collective. Gives every parameter whole weights of its own.
   void hand_back();
 
@@ -80,11 +93,17 @@ struct EngineCore {
   std::optional<Window> window;
   std::optional<LossScaler> scaler;
 
+  std::map<std::string, Stateful> statefuls;
+  std::map<std::string, std::weak_ptr<Averages>> averages;
+  std::future<void> saving;
+
   Counters counters;
-  bool filled = false;       ///< Every rank has taken the parameters over.
-  bool holds = false;        ///< See Note [Additive reduction].
-  bool contributed = false;  ///< This rank has had a weight above 0 in the window.
-  bool lent = false;         ///< The weights are an EMA's.
+  std::vector<at::TensorOptions> buffer_options;  ///< By buffer, after `initialize`.
+  std::vector<bool> trained_at_first;  ///< By parameter, `requires_grad` after `initialize`.
+  bool filled = false;                 ///< Every rank has taken the parameters over.
+  bool holds = false;                  ///< See Note [Additive reduction].
+  bool contributed = false;            ///< This rank has had a weight above 0 in the window.
+  bool lent = false;                   ///< The weights are an EMA's.
   bool window_spoilt = false;
   std::string broken;  ///< Why no call may follow, once that is so.
 };

@@ -3,8 +3,6 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 
-#include <map>
-
 #include "engine/core.h"
 #include "tessera/error.h"
 
@@ -21,7 +19,7 @@ struct Ema::State {
   void each_chunk(EngineCore& core, const auto& visit) {
     for (zero::Unit& unit : core.shards->units()) {
       for (const zero::Range& part : unit.owned().chunks(core.store->options().chunk_numel)) {
-        visit(unit, averages.at(&unit), part, unit.plan().state.device);
+        visit(unit, averages->at(&unit), part, unit.plan().state.device);
       }
     }
     core.store->finish();
@@ -29,16 +27,22 @@ struct Ema::State {
 
   std::weak_ptr<EngineCore> engine;
   double decay = 0;
-  std::map<const zero::Unit*, offload::Array> averages = {};
+  std::shared_ptr<Averages> averages = std::make_shared<Averages>();
 };
 
-Ema::Ema(Engine& engine, double decay) : state_(std::make_unique<State>(State{engine.core_})) {
+Ema::Ema(Engine& engine, double decay, const std::string& name)
+    : state_(std::make_unique<State>(State{engine.core_})) {
   EngineCore& core = engine.core();
   core.call_on_shards("Ema", [&] {
     set_decay(decay);
+    if (!core.averages[name].expired()) {
+      throw UsageError("this engine has an Ema \"" + name +
+                       "\" already; give this one another name");
+    }
+    core.averages[name] = state_->averages;
     for (zero::Unit& unit : core.shards->units()) {
-      state_->averages[&unit] = offload::Array(*core.store, MemoryKind::optimizer_state,
-                                               unit.plan().state, at::kFloat, unit.owned());
+      (*state_->averages)[&unit] = offload::Array(*core.store, MemoryKind::optimizer_state,
+                                                  unit.plan().state, at::kFloat, unit.owned());
     }
     state_->each_chunk(
         core, [](zero::Unit& unit, offload::Array& average, zero::Range part, at::Device device) {
@@ -112,7 +116,7 @@ StateDict Ema::state_dict(const StateDictOptions& options) {
   StateDict state;
   core->call_on_shards("Ema::state_dict", [&] {
     state = core->whole_state(options, [&](zero::Unit& unit, zero::Range part) {
-      return zero::read_floats(state_->averages.at(&unit), part, at::kCPU);
+      return zero::read_floats(state_->averages->at(&unit), part, at::kCPU);
     });
   });
   return state;

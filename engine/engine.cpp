@@ -24,13 +24,6 @@ std::vector<double> of_each_group(EngineCore& core, const std::string& name, con
   return values;
 }
 
-void publish_batch(EngineCore& core) {
-  const config::BatchSettings& batch = core.window->batch();
-  core.resolved.config.set("train_batch_size", batch.global)
-      .set("train_micro_batch_size_per_gpu", batch.micro)
-      .set("gradient_accumulation_steps", batch.accumulation);
-}
-
 }  // namespace
 
 Engine::Engine(std::shared_ptr<EngineCore> core) : core_(std::move(core)) {}
@@ -45,6 +38,7 @@ EngineCore& Engine::core() const {
 
 void Engine::destroy() {
   core().require_between_calls("Engine::destroy");
+  core().finish_saving();
   core().hand_back();
   core_.reset();
 }
@@ -58,12 +52,12 @@ void Engine::set_gradient_accumulation_boundary(std::optional<bool> boundary) {
 
 void Engine::set_train_batch_size(int64_t size) {
   core().window->set_batch_size(size);
-  publish_batch(core());
+  core().publish_batch();
 }
 
 void Engine::set_train_micro_batch_size(int64_t size) {
   core().window->set_micro_batch_size(size);
-  publish_batch(core());
+  core().publish_batch();
 }
 
 std::shared_ptr<torch::optim::Optimizer> Engine::optimizer(const std::string& name) const {

@@ -1,3 +1,4 @@
+#include <ATen/DeviceAccelerator.h>
 #include <malloc.h>
 
 #include <algorithm>
@@ -86,7 +87,8 @@ std::vector<Outlook> last_outlooks(EngineCore& core) {
     const std::optional<optim::Seat>& seat = core.optimizers->seat(parameter.index);
     if (!seat) continue;
     optim::Managed& managed = core.optimizers->all()[seat->optimizer];
-    outlook.trains = parameter.tensor.requires_grad();
+    outlook.trains =
+        parameter.tensor.requires_grad() || core.freezer->thaws().contains(parameter.index);
     outlook.opaque = managed.opaque() != nullptr;
     outlook.state_arrays = outlook.opaque ? 1 : state_arrays_of(managed.rule(seat->group));
   }
@@ -136,13 +138,62 @@ std::vector<optim::Recipe> examine(EngineCore& core, const Config& config,
   return recipes;
 }
 
-void assemble(EngineCore& core, const Config& config, const EngineOptions& options) {
+/// What a refused `initialize` must put back, so that a corrected one starts from the same.
+class Undo {
+ public:
+  void remember(const Inventory& inventory, std::span<const optim::Recipe> recipes) {
+    for (const ModelTensor& each : inventory.parameters()) {
+      flags_.emplace_back(each.tensor, each.tensor.requires_grad());
+    }
+    for (const optim::Recipe& recipe : recipes) {
+      if (recipe.optimizer_origin != optim::Origin::object) continue;
+      const auto& object = std::get<std::shared_ptr<optim::Optimizer>>(recipe.optimizer);
+      groups_.emplace_back(object, object->param_groups());
+    }
+  }
+
+  void restore() {
+    for (const auto& [tensor, trains] : flags_) tensor.set_requires_grad(trains);
+    for (auto& [object, groups] : groups_) object->param_groups() = std::move(groups);
+  }
+
+ private:
+  std::vector<std::pair<at::Tensor, bool>> flags_;
+  std::vector<std::pair<std::shared_ptr<optim::Optimizer>, std::vector<optim::OptimizerParamGroup>>>
+      groups_;
+};
+
+/// An opaque object may have copied its rank's own weights, which rank 0's are about to replace.
+void warn_of_private_copies(EngineCore& core, const optim::Recipe& recipe) {
+  if (recipe.optimizer_origin != optim::Origin::object || core.ranks.size() == 1 ||
+      optim::is_fused(*std::get<std::shared_ptr<optim::Optimizer>>(recipe.optimizer))) {
+    return;
+  }
+  double sum = 0;
+  for (const size_t index : recipe.members) {
+    const at::Tensor& tensor = core.inventory->parameters()[index].tensor;
+    if (!deferred::is_deferred(tensor)) sum += tensor.detach().sum(at::kDouble).item<double>();
+  }
+  const zero::Ballots sums =
+      core.sequencer().meet("the first weights", zero::pack(static_cast<float>(sum)));
+  if (std::ranges::count(sums, sums[0]) == std::ssize(sums)) return;
+  core.log(LogLevel::warning,
+           optim::title(recipe.name()) +
+               " was built on weights that differ between ranks; if its " +
+               "constructor copies them, seed all ranks alike or pass a factory");
+}
+
+void assemble(EngineCore& core, const Config& config, const EngineOptions& options, Undo& undo) {
   const at::Device device = choose_device(options.device, core.ranks.local_rank());
+  // So that the user's own torch::kCUDA means this rank's GPU.
+  if (device.is_cuda()) at::accelerator::setDeviceIndex(device.index());
   const std::vector<optim::Recipe> recipes = examine(core, config, options, device);
   const config::Settings& settings = core.settings();
   const Inventory& inventory = *core.inventory;
   const FirstValues values(inventory, core.ranks.rank() == 0 ? options.weights : "", core.log);
 
+  for (const optim::Recipe& recipe : recipes) warn_of_private_copies(core, recipe);
+  undo.remember(inventory, recipes);
   core.freezer.emplace(inventory);
   for (const config::FreezeRule& rule : settings.freeze) {
     const auto warn = [&](const std::string& miss) {
@@ -151,6 +202,9 @@ void assemble(EngineCore& core, const Config& config, const EngineOptions& optio
     core.freezer->freeze(inventory.select(rule.match, warn), rule.until_update);
   }
   core.freezer->thaw(0);
+  for (const ModelTensor& each : inventory.parameters()) {
+    core.trained_at_first.push_back(each.tensor.requires_grad());
+  }
 
   const std::vector<Outlook> outlooks = first_outlooks(core, recipes);
   std::vector<bool> trains(outlooks.size());
@@ -160,7 +214,7 @@ void assemble(EngineCore& core, const Config& config, const EngineOptions& optio
   const std::vector<zero::PlannedUnit> units =
       zero::plan_units(specs, plan, core.ranks.rank(), core.ranks.size());
   open_store(core, plan, options);
-  check_memory(settings.zero, plan, core.store->options(), units, outlooks, core.ranks.local_size(),
+  check_memory(settings, plan, core.store->options(), units, outlooks, core.ranks.local_size(),
                host_bytes_of(inventory));
 
   core.sequencer().lockstep("the channel",
@@ -168,6 +222,8 @@ void assemble(EngineCore& core, const Config& config, const EngineOptions& optio
   std::optional<at::ScalarType> buffer_dtype;
   if (settings.precision.buffers) buffer_dtype = scalar_type(*settings.precision.buffers);
   place_buffers(inventory, values, core.ranks, device, buffer_dtype);
+  for (const ModelTensor& each : inventory.buffers())
+    core.buffer_options.push_back(each.tensor.options());
   core.shards->fill(specs, units, [&](const zero::Parameter& parameter) {
     return values.of(inventory.parameters()[parameter.index]);
   });
@@ -183,7 +239,7 @@ void assemble(EngineCore& core, const Config& config, const EngineOptions& optio
       core.optimizers.emplace(recipes, inventory, *core.shards, core.log);
   optimizers.compare(core.sequencer().meet("the hyperparameters", optimizers.ballot()));
   malloc_trim(0);  // The model's first copy may lie in the heap, which would keep it.
-  check_memory(settings.zero, plan, core.store->options(), units, last_outlooks(core),
+  check_memory(settings, plan, core.store->options(), units, last_outlooks(core),
                core.ranks.local_size(), 0);
   core.hooks.emplace(
       core.shards->parameters(),
@@ -212,14 +268,16 @@ Engine Engine::initialize(const ModulePtr& model, const Config& config,
       options.world ? *options.world : World::from_environment(), model, options.log);
   core->modules = options.modules;
   bool built_whole = true;
+  Undo undo;
   try {
     core->sequencer().call({.name = "Engine::initialize"}, [&](const zero::Ballots& /*ballots*/) {
       core->number = core->ranks.next_engine_number();
       const auto parameters = model ? model->parameters() : std::vector<at::Tensor>();
       built_whole = std::ranges::none_of(parameters, deferred::is_deferred);
-      assemble(*core, config, options);
+      assemble(*core, config, options, undo);
     });
   } catch (...) {
+    undo.restore();
     // A refused optimizer should not cost the user the model. A deferred one may not fit whole.
     try {
       if (core->filled && built_whole) core->hand_back();
@@ -228,6 +286,7 @@ Engine Engine::initialize(const ModulePtr& model, const Config& config,
     }
     throw;
   }
+  for (optim::Managed& each : core->optimizers->all()) each.take_over();
   core->log(LogLevel::info, ownership_line(*core));
   return Engine(std::move(core));
 }

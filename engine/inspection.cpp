@@ -149,6 +149,7 @@ void Engine::with_gathered(const std::vector<std::string>& patterns,
       }
     });
   });
+  if (!engine.sequencer().in_call()) engine.gatherer->trim();
 }
 
 std::ostream& operator<<(std::ostream& out, const std::vector<ParameterInfo>& table) {

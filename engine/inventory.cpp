@@ -163,11 +163,14 @@ std::optional<size_t> Inventory::find(const at::Tensor& parameter) const {
   return found->second;
 }
 
-size_t Inventory::find(const std::string& name) const {
+std::optional<size_t> Inventory::look_up(const std::string& name) const {
   const auto tensor = named_.find(name);
-  if (tensor != named_.end() && parameter_positions_.contains(tensor->second)) {
-    return parameter_positions_.at(tensor->second);
-  }
+  if (tensor == named_.end() || !parameter_positions_.contains(tensor->second)) return {};
+  return parameter_positions_.at(tensor->second);
+}
+
+size_t Inventory::find(const std::string& name) const {
+  if (const std::optional<size_t> index = look_up(name)) return *index;
   throw UsageError("there is no parameter \"" + name + "\"" + near(name));
 }
 

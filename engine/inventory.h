@@ -43,6 +43,7 @@ class Inventory {
   bool has_own_storage(size_t parameter) const { return !shares_storage_.at(parameter); }
 
   std::optional<size_t> find(const at::Tensor& parameter) const;
+  std::optional<size_t> look_up(const std::string& name) const;
   /// Throws `UsageError` with the nearest names.
   size_t find(const std::string& name) const;
 

@@ -31,7 +31,8 @@ struct Needs {
 int64_t width_of(at::ScalarType dtype) { return static_cast<int64_t>(c10::elementSize(dtype)); }
 
 Needs needs_of(const zero::Plan& plan, const offload::StoreOptions& store,
-               std::span<const zero::PlannedUnit> units, std::span<const Outlook> outlooks) {
+               std::span<const zero::PlannedUnit> units, std::span<const Outlook> outlooks,
+               bool accumulates) {
   Needs needs;
   int64_t largest_bytes = 0;
   for (const auto& [layout, unit] : units) {
@@ -45,6 +46,9 @@ Needs needs_of(const zero::Plan& plan, const offload::StoreOptions& store,
       }
       if (!outlook.trains) continue;
       needs.add(unit.gradients, owned * width_of(unit.gradient_dtype));
+      if (accumulates && !plan.shards_gradients()) {
+        needs.add({plan.device}, (whole - owned) * width_of(unit.gradient_dtype));
+      }
       if (unit.dtype != at::kFloat) needs.add(unit.state, owned * kFloatBytes);
       const offload::Placement in_memory{unit.state.device};
       needs.add(outlook.opaque ? in_memory : unit.state,
@@ -72,18 +76,18 @@ void require_room(const std::string& where, int64_t each, int ranks, int64_t ava
 
 }  // namespace
 
-void check_memory(const config::ZeroSettings& settings, const zero::Plan& plan,
+void check_memory(const config::Settings& settings, const zero::Plan& plan,
                   const offload::StoreOptions& store, std::span<const zero::PlannedUnit> units,
                   std::span<const Outlook> outlooks, int local_ranks, int64_t host_bytes_freed) {
-  Needs needs = needs_of(plan, store, units, outlooks);
+  Needs needs = needs_of(plan, store, units, outlooks, settings.batch.accumulation > 1);
   require_room("host memory", needs.host - host_bytes_freed, local_ranks,
                offload::available_host_bytes(),
                "use a higher ZeRO stage, more machines, or offload to NVMe");
 
   std::map<std::string, int64_t> folders;
   for (const auto& [placement, offload] :
-       {std::pair(&plan.offloaded_state, &settings.offload_optimizer),
-        std::pair(&plan.offloaded_weights, &settings.offload_param)}) {
+       {std::pair(&plan.offloaded_state, &settings.zero.offload_optimizer),
+        std::pair(&plan.offloaded_weights, &settings.zero.offload_param)}) {
     if (*placement && (*placement)->file) {
       folders[offload->nvme_path] += needs.files[(*placement)->file.get()];
     }

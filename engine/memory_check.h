@@ -18,7 +18,7 @@ struct Outlook {
 
 /// Throws `UsageError`, with the numbers, if the units cannot fit the host's memory, the device's
 /// or the disk. `local_ranks` share the host and its disks. Activations are not counted.
-void check_memory(const config::ZeroSettings& settings, const zero::Plan& plan,
+void check_memory(const config::Settings& settings, const zero::Plan& plan,
                   const offload::StoreOptions& store, std::span<const zero::PlannedUnit> units,
                   std::span<const Outlook> outlooks, int local_ranks, int64_t host_bytes_freed);
 

@@ -18,6 +18,15 @@ namespace {
 void check_backward(EngineCore& core, const at::Tensor& loss, std::optional<double> weight) {
   core.optimizers->rescan();
   if (core.optimizers->all().empty()) core.optimizers->named("");  // Throws.
+  for (const zero::Parameter& each : core.shards->parameters()) {
+    if (core.trained_at_first[each.index] || !each.tensor.requires_grad() ||
+        core.optimizers->seat(each.index))
+      continue;
+    throw UsageError(
+        "\"" + each.name +
+        "\" was unfrozen but is in no optimizer; give it to one with Engine::add_parameter_group");
+  }
+  core.hooks->check_covers();
   if (weight && !(std::isfinite(*weight) && *weight >= 0)) {
     throw UsageError(c10::str("Engine::backward: the weight is ", *weight,
                               "; pass what the loss is a mean over, or 0 to drop it"));
@@ -33,13 +42,6 @@ void check_backward(EngineCore& core, const at::Tensor& loss, std::optional<doub
         "Engine::backward: the loss does not depend on anything that trains; compute it with "
         "gradients enabled and some parameter unfrozen, or drop it with {.weight = 0}");
   }
-}
-
-void require_sound_window(const EngineCore& core) {
-  if (!core.window_spoilt) return;
-  throw UsageError(
-      "an earlier backward failed part of the way, so this window's gradients are incomplete; call "
-      "Engine::zero_grad on every rank, and go on with the next batch");
 }
 
 void run_autograd(EngineCore& core, const at::Tensor& loss, bool retain_graph) {
@@ -61,7 +63,8 @@ struct Verdict {
 Verdict run_update(EngineCore& core) {
   optim::Optimizers& optimizers = *core.optimizers;
   zero::Ballots stances = core.sequencer().meet(
-      "the update's vote", zero::pack(optimizers.ballot(), core.reducer->ballot()));
+      c10::str("an update on micro-batches of total weight ", core.window->progress.total),
+      zero::pack(optimizers.ballot(), core.reducer->ballot()));
   zero::Ballots arrivals(stances.size());
   for (size_t rank = 0; rank < stances.size(); ++rank) {
     zero::unpack(std::string(stances[rank]), stances[rank], arrivals[rank]);
@@ -109,12 +112,13 @@ StepResult close_window(EngineCore& core, const Verdict& verdict) {
   ++counters.global_steps;
   counters.global_samples += core.window->samples();
   counters.last_applied = verdict.applied;
-  core.clear_window();
+  core.drop_gradients();
   if (core.trace) core.trace->add(core.store->ledger().report());
   if (verdict.applied) {
     counters.skipped_in_a_row = 0;
     core.scaler->after_clean_update();
     core.freezer->thaw(counters.applied());
+    core.optimizers->advance_schedules();
   } else {
     ++counters.skipped_steps;
     if (verdict.overflow) count_overflow(core, *verdict.overflow);
@@ -189,7 +193,7 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
                .ballot = zero::pack(own),
                .check =
                    [&] {
-                     require_sound_window(engine);
+                     engine.require_sound_window();
                      check_backward(engine, loss, options.weight);
                    }},
               body);
@@ -203,7 +207,7 @@ StepResult Engine::step() {
   // A window may be closed after its last micro-batch has had its step.
   const bool closes_late = window.closing() && !window.awaits_step();
   if (closes_late && window.empty()) {
-    engine.clear_window();
+    engine.drop_gradients();
     return StepResult::accumulating;
   }
   const auto check = [&] {
@@ -213,7 +217,8 @@ StepResult Engine::step() {
           "Engine::step: there has been no backward since the last step; call "
           "engine.backward(loss) first, with {.weight = 0} for a batch to drop");
     }
-    require_sound_window(engine);
+    engine.require_sound_window();
+    engine.hooks->check_covers();
     engine.hooks->uncover();
   };
   if (!window.at_boundary()) {
@@ -224,6 +229,9 @@ StepResult Engine::step() {
   }
   Verdict verdict;
   engine.call_on_shards("step", [&] {
+    const bool saved = engine.saving.valid() &&
+                       engine.saving.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    if (saved) engine.finish_saving();
     check();
     verdict = run_update(engine);
   });
@@ -234,9 +242,7 @@ StepResult Engine::step() {
 
 void Engine::zero_grad() {
   core().require_between_calls("Engine::zero_grad");
-  for (const zero::Parameter& each : core().shards->parameters())
-    each.tensor.mutable_grad().reset();
-  core().clear_window();
+  core().drop_gradients();
 }
 
 }  // namespace tessera

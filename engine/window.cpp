@@ -34,53 +34,48 @@ void Window::set_micro_batch_size(int64_t size) {
 }
 
 bool Window::at_boundary() const {
-  return closing_ ||
-         forced_.value_or(!batch_.managed_accumulation || micro_steps_ + 1 >= batch_.accumulation);
+  return progress.closing || forced_.value_or(!batch_.managed_accumulation ||
+                                              progress.micro_steps + 1 >= batch_.accumulation);
 }
 
 int64_t Window::samples() const {
-  return micro_steps_ * (batch_.managed_accumulation ? batch_.micro * ranks_ : batch_.global);
+  return progress.micro_steps *
+         (batch_.managed_accumulation ? batch_.micro * ranks_ : batch_.global);
 }
 
 Weight Window::weigh(std::optional<double> given) const {
   if (given) return {*given, *given};
   // Without managed accumulation, one step stands for all the micro-batches of the config.
   const auto batches = static_cast<double>(batch_.managed_accumulation ? 1 : batch_.accumulation);
-  return {1, counted_ ? 0 : batches, true};
+  return {1, progress.counted ? 0 : batches, true};
 }
 
 std::vector<float> Window::add(std::span<const Weight> weights, int rank) {
-  started_ = awaits_step_ = true;
-  counted_ |= weights[rank].implied;
+  progress.started = progress.awaits_step = true;
+  progress.counted |= weights[rank].implied;
   double sum = 0;
   for (const Weight& weight : weights) {
-    total_ += weight.counted;
+    progress.total += weight.counted;
     sum += weight.factor;
   }
-  if (unit_ == 0 && sum > 0) {
-    unit_ = std::exp2(std::ceil(std::log2(sum * static_cast<double>(batch_.accumulation))));
+  if (progress.unit == 0 && sum > 0) {
+    progress.unit = std::exp2(std::ceil(std::log2(sum * static_cast<double>(batch_.accumulation))));
   }
   std::vector<float> factors;
   for (const Weight& weight : weights) {
-    factors.push_back(weight.factor > 0 ? static_cast<float>(weight.factor / unit_) : 0);
+    factors.push_back(weight.factor > 0 ? static_cast<float>(weight.factor / progress.unit) : 0);
   }
   return factors;
 }
 
 std::optional<double> Window::mean_factor() const {
-  if (total_ == 0) return {};
-  return unit_ / total_ * (batch_.sum_over_ranks ? ranks_ : 1);
+  if (progress.total == 0) return {};
+  return progress.unit / progress.total * (batch_.sum_over_ranks ? ranks_ : 1);
 }
 
 void Window::end_micro_step() {
-  ++micro_steps_;
-  awaits_step_ = counted_ = false;
-}
-
-void Window::reset() {
-  closing_ = started_ = awaits_step_ = counted_ = false;
-  micro_steps_ = 0;
-  total_ = unit_ = 0;
+  ++progress.micro_steps;
+  progress.awaits_step = progress.counted = false;
 }
 
 }  // namespace tessera

@@ -19,6 +19,18 @@ struct Weight {
 /// The arithmetic of an accumulation window. Every rank keeps the same one.
 class Window {
  public:
+  struct Progress {
+    bool started = false;
+    bool closing = false;
+    bool awaits_step = false;
+    bool counted = false;  ///< This micro-step has had its implied weight.
+    int64_t micro_steps = 0;
+    double total = 0;
+    /// Weights are summed in multiples of this power of two, near the window's likely total, which
+    /// keeps a 16-bit sum in range and costs no precision.
+    double unit = 0;
+  };
+
   Window(const config::BatchSettings& batch, int ranks) : batch_(batch), ranks_(ranks) {}
 
   const config::BatchSettings& batch() const { return batch_; }
@@ -26,12 +38,12 @@ class Window {
   void set_micro_batch_size(int64_t size);
 
   bool at_boundary() const;
-  void close() { closing_ = true; }
-  bool closing() const { return closing_; }
+  void close() { progress.closing = true; }
+  bool closing() const { return progress.closing; }
   void force_boundary(std::optional<bool> boundary) { forced_ = boundary; }
 
-  bool empty() const { return !started_; }
-  bool awaits_step() const { return awaits_step_; }
+  bool empty() const { return !progress.started; }
+  bool awaits_step() const { return progress.awaits_step; }
   int64_t samples() const;
 
   Weight weigh(std::optional<double> given) const;
@@ -41,7 +53,9 @@ class Window {
   std::optional<double> mean_factor() const;
 
   void end_micro_step();
-  void reset();
+  void reset() { progress = {}; }
+
+  Progress progress;
 
  private:
   void require_empty() const;
@@ -49,15 +63,6 @@ class Window {
   config::BatchSettings batch_;
   int ranks_;
   std::optional<bool> forced_;
-  bool closing_ = false;
-  bool started_ = false;
-  bool awaits_step_ = false;
-  bool counted_ = false;  ///< This micro-step has had its implied weight.
-  int64_t micro_steps_ = 0;
-  double total_ = 0;
-  /// Weights are summed in multiples of this power of two, near the window's likely total, which
-  /// keeps a 16-bit sum in range and costs no precision.
-  double unit_ = 0;
 };
 
 }  // namespace tessera

@@ -12,17 +12,27 @@
 namespace tessera {
 namespace {
 
-/// One of the user's collectives. The ranks compare its dtype, shape and `detail` before any tensor
-/// moves.
-void collective(zero::Ranks& ranks, const char* name, const at::Tensor& tensor,
-                const std::string& detail, const std::function<void()>& exchanges) {
+/// One of the user's collectives, on a host copy of `tensor`, which it returns. Whatever is wrong
+/// with the tensor shows before the exchanges, and the ranks compare its dtype, shape and `detail`.
+at::Tensor collective(zero::Ranks& ranks, const char* name, const at::Tensor& tensor,
+                      const std::string& detail,
+                      const std::function<void(at::Tensor&)>& exchanges) {
+  at::Tensor copy;
   ranks.sequencer().call({.name = name}, [&](const zero::Ballots& /*ballots*/) {
     if (!tensor.defined() || tensor.layout() != at::kStrided) {
       throw UsageError(c10::str(name, ": the tensor must be defined and dense"));
     }
+    copy = at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor.detach());
     ranks.sequencer().lockstep(c10::str(name, " of ", tensor.scalar_type(), tensor.sizes(), detail),
-                               exchanges);
+                               [&] { exchanges(copy); });
   });
+  return copy;
+}
+
+void overwrite(const at::Tensor& tensor, const at::Tensor& values) {
+  // Such as a loss from an evaluation, which only that mode may change.
+  const c10::InferenceMode mode(tensor.is_inference());
+  tensor.detach().copy_(values);
 }
 
 template <class Group>
@@ -52,6 +62,7 @@ World World::from_environment(const WorldOptions& options) {
     launch.rendezvous.shared_memory = options.shared_memory;
     return new World(WorldAccess::connect(launch.rendezvous, launch.local_rank));
   }();
+  if (options.timeout != WorldOptions().timeout) world->ranks_->mesh().set_timeout(options.timeout);
   return *world;
 }
 
@@ -91,8 +102,9 @@ void World::all_reduce(const at::Tensor& tensor, ReduceOp op) const {
       at::isIntegralType(tensor.scalar_type(), /*includeBool=*/true)) {
     throw UsageError("World::all_reduce: a mean needs a floating-point tensor; convert it, or sum");
   }
-  collective(*ranks_, "World::all_reduce", tensor, kNames.at(static_cast<size_t>(op)),
-             [&] { ranks_->all_reduce(tensor, op); });
+  overwrite(tensor,
+            collective(*ranks_, "World::all_reduce", tensor, kNames.at(static_cast<size_t>(op)),
+                       [&](at::Tensor& copy) { ranks_->all_reduce(copy, op); }));
 }
 
 double World::all_reduce(double value, ReduceOp op) const {
@@ -101,9 +113,9 @@ double World::all_reduce(double value, ReduceOp op) const {
 }
 
 at::Tensor World::all_gather(const at::Tensor& tensor) const {
-  at::Tensor all;
-  collective(*ranks_, "World::all_gather", tensor, "", [&] { all = ranks_->all_gather(tensor); });
-  return all;
+  const auto gather = [&](at::Tensor& copy) { copy = ranks_->all_gather(copy); };
+  const at::Tensor all = collective(*ranks_, "World::all_gather", tensor, "", gather);
+  return all.to(tensor.device());
 }
 
 void World::broadcast(const at::Tensor& tensor, int root) const {
@@ -111,8 +123,10 @@ void World::broadcast(const at::Tensor& tensor, int root) const {
     throw UsageError(c10::str("World::broadcast: there is no rank ", root,
                               "; pass a root from 0 to ", size() - 1));
   }
-  collective(*ranks_, "World::broadcast", tensor, c10::str(" from rank ", root),
-             [&] { ranks_->broadcast(tensor, root); });
+  const at::Tensor values =
+      collective(*ranks_, "World::broadcast", tensor, c10::str(" from rank ", root),
+                 [&](at::Tensor& copy) { ranks_->broadcast(copy, root); });
+  if (rank() != root) overwrite(tensor, values);
 }
 
 void World::barrier() const {

@@ -98,7 +98,7 @@ void Gatherer::run(Ranks& ranks, Pass pass, const std::function<void()>& work) {
   if (gatherers.empty()) return work();
   if (outermost) {
     for (Gatherer* each : gatherers) {
-      if (pass == Pass::forward) each->release_all();
+      if (pass == Pass::forward) each->release_down_to(0);
     }
     ranks.sequencer().advance();
   }
@@ -204,6 +204,7 @@ void Gatherer::release_down_to(int64_t numel) {
 void Gatherer::release_all() {
   while (!prefetched_.empty()) release(*prefetched_.front());
   release_down_to(0);
+  for (Slot* slot : used_) shards_.communicator().keep_weights(slot->unit, slot->memory);
 }
 
 void Gatherer::end(Pass pass) {

@@ -39,8 +39,10 @@ class Gatherer {
   /// Its gathered memory, or nothing.
   at::Tensor memory_of(const Unit& unit) const;
 
-  /// Releases all but pinned units. Call it before the shards change.
+  /// Releases all but pinned units, and writes those back. Call it before the shards are used.
   void release_all();
+  /// Between calls: frees the memory that no unit is using.
+  void trim() { free_.clear(); }
 
  private:
   struct Slot;

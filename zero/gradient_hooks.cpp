@@ -90,6 +90,7 @@ void GradientHooks::install() {
     entry.cover = parameter.vacant(tensor.options(), cover_message(parameter.name));
     entry.lifter = tensor.register_hook([&tensor, &entry](const at::Tensor& /*gradient*/) {
       if (tensor.grad().is_same(entry.cover)) tensor.mutable_grad().reset();
+      entry.covered = false;
     });
   }
 }
@@ -120,22 +121,33 @@ void GradientHooks::backward(const at::Tensor& loss, bool retain_graph) {
   for (const Parameter& parameter : parameters_) {
     if (parameter.tensor.requires_grad() && trains_(parameter)) {
       parameter.tensor.mutable_grad() = entries_[parameter.index].cover;
+      entries_[parameter.index].covered = true;
     }
   }
 }
 
-void GradientHooks::uncover() {
-  const Parameter* tampered = nullptr;
+void GradientHooks::check_covers() {
   for (const Parameter& parameter : parameters_) {
-    const at::Tensor gradient = std::move(parameter.tensor.mutable_grad());
-    if (gradient.defined() && !gradient.is_same(entries_[parameter.index].cover)) {
-      tampered = &parameter;
-    }
+    const Entry& entry = entries_[parameter.index];
+    const at::Tensor& gradient = parameter.tensor.grad();
+    if (gradient.defined() ? gradient.is_same(entry.cover) : !entry.covered) continue;
+    const char* what = gradient.defined()
+                           ? "\" was set by hand, and the engine takes gradients only from "
+                             "Engine::backward; add a "
+                             "term to the loss, or change the gradient in Tensor::register_hook"
+                           : "\" was cleared between backward and step, but the engine has it "
+                             "already; to drop the "
+                             "window's gradients, call Engine::zero_grad on every rank";
+    uncover();
+    throw UsageError("the gradient of \"" + parameter.name + what);
   }
-  if (tampered == nullptr) return;
-  throw UsageError("the gradient of \"" + tampered->name +
-                   "\" was set by hand, and the engine takes gradients only from Engine::backward; "
-                   "add a term to the loss, or change the gradient in Tensor::register_hook");
+}
+
+void GradientHooks::uncover() {
+  for (const Parameter& parameter : parameters_) {
+    parameter.tensor.mutable_grad().reset();
+    entries_[parameter.index].covered = false;
+  }
 }
 
 }  // namespace tessera::zero

@@ -28,13 +28,15 @@ class GradientHooks {
 
   /// Runs autograd. Gradients that reach another engine's parameters are dropped.
   void backward(const at::Tensor& loss, bool retain_graph);
-  /// Throws if the user has put a gradient of their own on a parameter.
+  /// Throws, once, if the user has cleared a gradient or put one of their own on a parameter.
+  void check_covers();
   void uncover();
 
  private:
   class Hook;
   struct Entry {
     at::Tensor cover;
+    bool covered = false;
     std::optional<unsigned> lifter;  ///< The hook that lifts the cover before autograd adds to it.
   };
 

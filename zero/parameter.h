@@ -46,7 +46,8 @@ class Parameter {
   size_t index = 0;  ///< Among all of the engine's.
   Unit* unit = nullptr;
   offload::Range range;
-  int64_t steps = 0;  ///< Fused updates that its optimizer state has seen.
+  int64_t steps = 0;     ///< Fused updates that its optimizer state has seen.
+  bool updated = false;  ///< By any optimizer, in this run.
 
  private:
   at::Tensor home_;

@@ -230,6 +230,15 @@ std::vector<bool> Reducer::complete(const Ballots& ballots) {
   return used;
 }
 
+void Reducer::resume(const std::vector<bool>& used) {
+  for (size_t index = 0; index < used.size(); ++index) {
+    if (!used[index]) continue;
+    used_[index] = 1;
+    bucket_of_[index]->filled = true;
+    bucket_of_[index]->unit.gradients();
+  }
+}
+
 void Reducer::clear() {
   std::ranges::fill(used_, 0);
   for (const auto& bucket : buckets_) bucket->filled = bucket->holding = false;

@@ -43,6 +43,8 @@ class Reducer {
 
   /// Starts a new window.
   void clear();
+  /// Goes on with a window whose sums so far, for the `used` parameters, are in their units.
+  void resume(const std::vector<bool>& used);
 
  private:
   struct Bucket;

@@ -93,7 +93,13 @@ void Shards::adopt(Parameter& parameter, const at::Tensor& whole) {
   if (whole.defined()) whole.narrow(0, parameter.range.begin, flat.numel()).copy_(flat);
   if (!unit.plan().shards_weights) unit.weights().write(parameter.range, flat);
   const Range owned = parameter.range & unit.owned();
-  if (!owned.empty()) unit.write_values(owned, segment(parameter, flat, owned));
+  if (owned.empty()) return parameter.move_back();
+  // Values that are no more precise than the weights leave the masters. See Note [Masters].
+  if (flat.scalar_type() == unit.plan().dtype) {
+    unit.weights().write(owned, segment(parameter, flat, owned));
+  } else {
+    unit.write_values(owned, segment(parameter, flat, owned));
+  }
   parameter.move_back();
 }
 
@@ -134,21 +140,19 @@ void Shards::distribute(const Parameter& parameter, int from, const at::Tensor& 
                         const std::function<void(Range, const at::Tensor&)>& write) {
   const Unit& unit = *parameter.unit;
   const Range owned = parameter.range & unit.owned();
-  const bool mine = from == kEveryRank || from == ranks_.rank();
+  const bool mine = from == ranks_.rank();
   at::Tensor part;
   if (!owned.empty()) {
     part = mine ? segment(parameter, flat, owned) : at::empty({owned.size()}, options);
   }
-  if (from != kEveryRank) {
-    std::vector<at::Tensor> sends(ranks_.size());
-    std::vector<at::Tensor> receives(ranks_.size());
-    for (int rank = 0; mine && rank < ranks_.size(); ++rank) {
-      const Range theirs = parameter.range & unit.owned_by(rank);
-      if (!theirs.empty()) sends[rank] = segment(parameter, flat, theirs);
-    }
-    receives[from] = part;
-    ranks_.exchange(options.device(), sends, receives);
+  std::vector<at::Tensor> sends(ranks_.size());
+  std::vector<at::Tensor> receives(ranks_.size());
+  for (int rank = 0; mine && rank < ranks_.size(); ++rank) {
+    const Range theirs = parameter.range & unit.owned_by(rank);
+    if (!theirs.empty()) sends[rank] = segment(parameter, flat, theirs);
   }
+  receives[from] = part;
+  ranks_.exchange(options.device(), sends, receives);
   if (part.defined()) write(owned, part);
 }
 

@@ -37,6 +37,11 @@ offload::Array& Unit::made(offload::Array& array, MemoryKind kind,
   return array;
 }
 
+void Unit::drop_state() {
+  gradients_ = masters_ = {};
+  state_.fill({});
+}
+
 at::Tensor Unit::read_values(Range part, at::Device device) {
   at::Tensor weights = read_floats(weights_, part, device);
   if (!masters_) return weights;

@@ -50,7 +50,11 @@ class Unit {
   offload::Array& masters();
   offload::Array& state(int slot);
   bool needs_masters() const { return plan_.dtype != at::kFloat; }
+  bool has_masters() const { return static_cast<bool>(masters_); }
   bool has_state(int slot) const { return static_cast<bool>(state_.at(slot)); }
+
+  /// Frees all but the weights.
+  void drop_state();
 
   /// An owned part's fp32 values, as a new tensor. See Note [Masters].
   at::Tensor read_values(Range part, at::Device device);

@@ -62,6 +62,17 @@ std::string excerpt(std::string_view text) {
   return "'" + shown + (text.size() > kMaxLength ? "...'" : "'");
 }
 
+void create_folder(const std::filesystem::path& path) {
+  const std::filesystem::path folder = path.has_filename() ? path : path.parent_path();
+  std::error_code ignored;
+  if (folder.empty() || std::filesystem::is_directory(folder, ignored)) return;
+  create_folder(folder.parent_path());
+  const int error = mkdir(folder.c_str(), 0777) == 0 ? 0 : errno;
+  // Another rank may have been quicker.
+  if (!std::filesystem::is_directory(folder, ignored)) fail_call(folder, "created", error);
+  sync_parent(folder);
+}
+
 void remove_tree(const std::filesystem::path& path) noexcept {
   const auto remove_entry = [](const char* entry, const struct stat*, int, FTW*) {
     std::remove(entry);

@@ -20,6 +20,9 @@ inline constexpr std::string_view kGetAgain = "download, copy or save it again";
 /// Text from a file, fit for a message: in quotes, short, and without control characters.
 std::string excerpt(std::string_view text);
 
+/// Creates `path` and the folders above it, durably, unless they exist.
+void create_folder(const std::filesystem::path& path);
+
 /// Removes what it can of `path` and all below it, and follows no link. LibTorch's wheels export a
 /// `std::filesystem::remove_all` of their own, which crashes.
 void remove_tree(const std::filesystem::path& path) noexcept;

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <utility>
 
+#include "tessera/error.h"
+
 // Between LibTorch's tensors and what safetensors files hold.
 namespace tessera::files {
 
@@ -30,6 +32,15 @@ inline std::optional<at::ScalarType> dtype_named(std::string_view name) {
     if (known == name) return dtype;
   }
   return {};
+}
+
+/// `tensor` names it in the `UsageError` if the format lacks that dtype.
+inline std::string name_of(at::ScalarType dtype, const std::string& tensor) {
+  for (const auto& [name, known] : kDtypeNames) {
+    if (known == dtype) return std::string(name);
+  }
+  throw UsageError(c10::str("\"", tensor, "\" is ", dtype,
+                            ", which a safetensors file cannot hold; convert it"));
 }
 
 /// Of a contiguous host tensor.

@@ -19,6 +19,12 @@ bool suits_muon(const ModelTensor& parameter) {
   return parameter.tensor.dim() >= 2 && std::ranges::none_of(parameter.names, excluded);
 }
 
+/// Stands in a stock optimizer's `state()`, so that saving that fails instead of saving nothing.
+struct AbsentState : torch::optim::OptimizerCloneableParamState<AbsentState> {
+  void serialize(torch::serialize::InputArchive& /*archive*/) override { refuse_archives(); }
+  void serialize(torch::serialize::OutputArchive& /*archive*/) const override { refuse_archives(); }
+};
+
 }  // namespace
 
 Managed::Managed(const Recipe& recipe, const Inventory& inventory, zero::Shards& shards,
@@ -42,6 +48,7 @@ Managed::Managed(const Recipe& recipe, const Inventory& inventory, zero::Shards&
     }
   }
 
+  first_ = hyperparameters();
   scheduling_.emplace(*object_, title(name()), std::move(log));
   scheduling_->add_groups(lr_mults);
   std::string scheduler = describe(recipe.scheduler_origin);
@@ -157,7 +164,17 @@ void Managed::import_state(const Recipe& recipe) {
     }
     shards_.store().finish();
   });
+}
+
+void Managed::take_over() {
+  if (opaque_) return;
   object_->state().clear();
+  object_->state()[nullptr] = std::make_unique<AbsentState>();
+  taken_over_ = true;
+}
+
+Managed::~Managed() {
+  if (taken_over_) object_->state().erase(nullptr);
 }
 
 kernels::Rule Managed::rule(size_t group) const {
@@ -187,10 +204,25 @@ void Managed::add_group(const ParameterGroup& rule, const std::vector<size_t>& p
   scheduling_->add_groups(std::vector(groups.size() - first, rule.lr_mult));
 }
 
+void Managed::regroup(const std::vector<std::vector<size_t>>& members, size_t fixed) {
+  std::vector<OptimizerParamGroup>& groups = object_->param_groups();
+  if (members.size() == fixed && groups.size() == fixed) return;
+  while (groups.size() > members.size()) groups.pop_back();
+  for (size_t group = 0; group < members.size(); ++group) {
+    const bool fresh = group == groups.size();
+    if (fresh) groups.emplace_back(std::vector<at::Tensor>(), object_->defaults().clone());
+    groups[group].params().clear();
+    for (const size_t index : members[group]) {
+      groups[group].params().push_back(inventory_.parameters()[index].tensor);
+    }
+    if (fresh) sort_for_muon(group);
+  }
+}
+
 void Managed::check() {
   scheduling_->check();
-  if (opaque_ || object_->state().empty()) return;
-  object_->state().clear();
+  if (!taken_over_ || object_->state().size() == object_->state().count(nullptr)) return;
+  take_over();
   throw UsageError(title(name()) + " was stepped or loaded outside the engine, which holds its " +
                    "state; remove optimizer->step(), and load state before initialize or with " +
                    "Engine::load_checkpoint");

@@ -17,6 +17,13 @@ class Managed {
   /// For the body of a call. Builds what the recipe does not bring.
   Managed(const Recipe& recipe, const Inventory& inventory, zero::Shards& shards, LogSink log);
 
+  Managed(const Managed&) = delete;
+  Managed& operator=(const Managed&) = delete;
+  ~Managed();
+
+  /// Once `initialize` has succeeded: empties a fused optimizer's own state.
+  void take_over();
+
   const std::string& name() const { return settings_.name; }
   const std::shared_ptr<Optimizer>& object() const { return object_; }
   const std::string& description() const { return description_; }
@@ -28,10 +35,15 @@ class Managed {
   /// Appends a group of these parameters, taking them out of the others.
   void add_group(const ParameterGroup& rule, const std::vector<size_t>& parameters);
 
+  /// Makes the groups after the first `fixed` those of a saved run, which added them as it went.
+  void regroup(const std::vector<std::vector<size_t>>& members, size_t fixed);
+
   /// Throws, once, if the user has stepped the optimizer or its scheduler.
   void check();
   /// Every group's hyperparameters, for ranks to compare. Throws if a rate makes no sense.
   std::vector<std::vector<double>> hyperparameters() const;
+  /// As they were set up, before any schedule.
+  const std::vector<std::vector<double>>& first_hyperparameters() const { return first_; }
 
   /// What its gradients are multiplied by, given their `norm`: it clips, and turns to ascent.
   double gradient_factor() const;
@@ -48,7 +60,9 @@ class Managed {
   const Inventory& inventory_;
   zero::Shards& shards_;
   std::shared_ptr<Optimizer> object_;
+  bool taken_over_ = false;
   std::string description_;
+  std::vector<std::vector<double>> first_;
   std::optional<OpaqueStepper> opaque_;
   std::optional<Scheduling> scheduling_;
 };

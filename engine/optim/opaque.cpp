@@ -114,9 +114,15 @@ void OpaqueStepper::spread(std::span<const size_t> parameters) {
   for (const Parameter* parameter : fresh) {
     const auto lightest = std::ranges::min_element(load_);
     *lightest += parameter->range.size();
-    ranks_[parameter->index] = shards_.plan().shards_state()
-                                   ? static_cast<int>(lightest - load_.begin())
-                                   : zero::kEveryRank;
+    ranks_[parameter->index] = static_cast<int>(lightest - load_.begin());
+  }
+}
+
+void OpaqueStepper::assign(const std::map<size_t, int>& ranks) {
+  for (const auto& [index, rank] : ranks) ranks_[index] = rank;
+  std::ranges::fill(load_, 0);
+  for (const auto& [index, rank] : ranks_) {
+    load_[rank] += shards_.parameters()[index].range.size();
   }
 }
 
@@ -176,7 +182,7 @@ void OpaqueStepper::step(std::span<const size_t> parameters, float gradient_scal
 }
 
 StateDict OpaqueStepper::read_state(size_t parameter) {
-  const int holder = std::max(rank_of(parameter), 0);
+  const int holder = rank_of(parameter);
   const auto entry =
       optimizer_.state().find(shards_.parameters()[parameter].tensor.unsafeGetTensorImpl());
   const bool mine = holder == shards_.ranks().rank() && entry != optimizer_.state().end();

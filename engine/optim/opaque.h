@@ -20,13 +20,16 @@ at::Device opaque_device(const zero::Plan& plan);
 void with_fp32_parameters(zero::Shards& shards, const std::function<void()>& build);
 
 /// Runs an optimizer's own `step` on whole tensors. Each tensor has one rank that steps it, and
-/// keeps its state, for good; at stage 0 every rank steps all.
+/// keeps its state, for good. That holds at stage 0 too, where replicas could drift apart.
 class OpaqueStepper {
  public:
   OpaqueStepper(Optimizer& optimizer, zero::Shards& shards);
 
   /// Spreads those that have no rank yet, the largest first.
   void spread(std::span<const size_t> parameters);
+  /// Overrides the ranks of these parameters.
+  void assign(const std::map<size_t, int>& ranks);
+  const std::map<size_t, int>& ranks() const { return ranks_; }
   int rank_of(size_t parameter) const { return ranks_.at(parameter); }
 
   // The rest is for the body of a call.

@@ -225,11 +225,16 @@ void Optimizers::update(const std::vector<bool>& used, double scale) {
   for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
     for (const size_t index : members[optimizer]) {
       stepped_by_[index] = optimizer;
+      shards_.parameters()[index].updated = true;
       // A graph that was kept from before now fails as it would after LibTorch's own step.
       shards_.parameters()[index].tensor.unsafeGetTensorImpl()->bump_version();
     }
-    if (!members[optimizer].empty()) all_[optimizer].scheduling().advance();
+    if (!members[optimizer].empty()) updated_.push_back(&all_[optimizer]);
   }
+}
+
+void Optimizers::advance_schedules() {
+  for (Managed* managed : std::exchange(updated_, {})) managed->scheduling().advance();
 }
 
 StateDict Optimizers::read_state(size_t parameter) {

@@ -44,8 +44,10 @@ class Optimizers {
   /// Sets each optimizer's `norm` over the parameters that are `used`, whose gradients still need
   /// `scale`. Returns the name of one whose gradient is not finite, if there is one.
   std::optional<std::string> measure(const std::vector<bool>& used, double scale);
-  /// Clips and updates those parameters, and advances the schedules of their optimizers.
+  /// Clips and updates those parameters.
   void update(const std::vector<bool>& used, double scale);
+  /// Of the optimizers that `update` has moved. It runs the user's code, so it comes last.
+  void advance_schedules();
 
   StateDict read_state(size_t parameter);
 
@@ -56,6 +58,7 @@ class Optimizers {
   zero::Shards& shards_;
   LogSink log_;
   std::deque<Managed> all_;
+  std::vector<Managed*> updated_;
   std::vector<std::optional<Seat>> seats_;
   std::vector<std::optional<size_t>> stepped_by_;  ///< Whose state each parameter has.
 };

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "engine/optim/registry.h"
+#include "engine/optim/scheduling.h"
 #include "tessera/error.h"
 
 namespace tessera::optim {
@@ -53,6 +54,10 @@ void check_ownership(const Recipe& recipe, const config::Settings& settings, boo
   if (recipe.optimizer_origin == Origin::none && (has_groups || !recipe.name().empty())) {
     throw UsageError(where + "there are parameters to train but no optimizer; add an " +
                      "\"optimizer\" section to the config, or pass an optimizer");
+  }
+  if (recipe.optimizer_origin == Origin::object) {
+    Scheduling::check_bound(recipe.scheduler,
+                            *std::get<std::shared_ptr<Optimizer>>(recipe.optimizer));
   }
   const bool offloads = settings.zero.offload_optimizer.device != config::OffloadDevice::none;
   const bool users =

@@ -14,7 +14,7 @@
 namespace tessera::optim {
 namespace {
 
-unsigned steps_of(const torch::optim::LRScheduler& scheduler) {
+unsigned& steps_of(torch::optim::LRScheduler& scheduler) {
   struct Reveal : torch::optim::LRScheduler {
     using LRScheduler::step_count_;
   };
@@ -62,7 +62,7 @@ void Scheduling::check_bound(const SchedulerSource& source, const Optimizer& opt
 void Scheduling::attach(const SchedulerSource& source, size_t groups_known) {
   if (origin_of(source, false) == Origin::none) {
     scheduler_ = {};
-    return;
+    return count_attachment();
   }
   require_rates();
   check_bound(source, optimizer_);
@@ -85,13 +85,22 @@ void Scheduling::attach(const SchedulerSource& source, size_t groups_known) {
       [&](const Plateau& scheduler) {
         scheduler_ = scheduler;
         plateau_groups_ = groups_known;
+        fresh_plateau_ = std::make_shared<Plateau::element_type>(*scheduler);
       });
   std::visit(take, source);
+  if (origin_of(source, false) != Origin::factory) count_attachment();
+}
+
+void Scheduling::count_attachment() {
+  ++attachments_;
+  metrics_.clear();
+  if (resuming_) replay();
 }
 
 void Scheduling::attach(const config::Schedule& schedule) {
   require_rates();
   scheduler_ = schedule;
+  count_attachment();
   for (size_t group = 0; group < groups_.size(); ++group) set_rate(group, 0);
 
   const std::optional<size_t> listed = config::listed_groups(schedule);
@@ -144,7 +153,57 @@ void Scheduling::set_rate(size_t group, int64_t applied) {
   }
 }
 
+std::string Scheduling::kind() const {
+  constexpr std::array kKinds = {"none", "config", "function", "object", "plateau"};
+  return kKinds.at(scheduler_.index());
+}
+
+Scheduling::Progress Scheduling::progress() const {
+  if (resuming_) return *resuming_;
+  const auto* stepped = std::get_if<Stepped>(&scheduler_);
+  return {kind(),   attachments_, applied_, stepped != nullptr ? steps_of(**stepped) : 0,
+          metrics_, groups_};
+}
+
+void Scheduling::resume(const Progress& saved) {
+  resuming_ = saved;
+  applied_ = saved.applied;
+  replay();
+}
+
+void Scheduling::replay() {
+  const Progress& saved = *resuming_;
+  const auto* stepped = std::get_if<Stepped>(&scheduler_);
+  const auto* plateau = std::get_if<Plateau>(&scheduler_);
+  if (stepped != nullptr && kind() == saved.kind) {
+    while (steps_of(**stepped) < saved.steps) (*stepped)->step();
+    own_steps_ = steps_of(**stepped) = static_cast<unsigned>(saved.steps);
+  } else if (plateau != nullptr && kind() == saved.kind) {
+    auto* scheduler = plateau->get();
+    // Going back in time. It has a reference, so it cannot be assigned to.
+    if (!metrics_.empty() && typeid(*scheduler) == typeid(Plateau::element_type)) {
+      std::destroy_at(scheduler);
+      std::construct_at(scheduler, *fresh_plateau_);
+    }
+    metrics_.clear();
+    for (const double metric : saved.metrics) step_plateau(metric);
+  }
+  // After the steps, which have changed the rates once more.
+  groups_ = saved.groups;
+  for (size_t group = 0; group < saved.rates.size(); ++group) {
+    if (saved.rates[group]) optimizer_.param_groups()[group].options().set_lr(*saved.rates[group]);
+  }
+  if (attachments_ >= saved.attachments && kind() == saved.kind) resuming_.reset();
+}
+
 void Scheduling::check() {
+  if (const std::optional<Progress> saved = std::exchange(resuming_, {})) {
+    attachments_ = saved->attachments;
+    if (saved->kind != kind()) {
+      log_(LogLevel::warning, "the scheduler of " + title_ + " was of the kind \"" + saved->kind +
+                                  "\" in the saved run and is \"" + kind() + "\" now");
+    }
+  }
   const auto* scheduler = std::get_if<Stepped>(&scheduler_);
   if (scheduler == nullptr) return;
   const unsigned steps = steps_of(**scheduler);
@@ -174,6 +233,7 @@ void Scheduling::step_plateau(double metric) {
                      "built, which that cannot follow; attach a new one with set_scheduler");
   }
   (*scheduler)->step(static_cast<float>(metric));
+  metrics_.push_back(metric);
 }
 
 }  // namespace tessera::optim

@@ -14,6 +14,22 @@ namespace tessera::optim {
 /// Keeps one optimizer's rates on their schedule, whoever owns that.
 class Scheduling {
  public:
+  struct Group {
+    double base = 0;
+    double lr_mult = 1;
+  };
+
+  /// Where a schedule stands. LibTorch's schedulers cannot be saved, so they are replayed.
+  struct Progress {
+    std::string kind;
+    int64_t attachments = 0;  ///< How many schedulers the run has had.
+    int64_t applied = 0;
+    int64_t steps = 0;                 ///< Of a scheduler object.
+    std::vector<double> metrics = {};  ///< That a plateau scheduler has seen.
+    std::vector<Group> groups = {};
+    std::vector<std::optional<double>> rates = {};
+  };
+
   /// `title` names the optimizer in messages.
   Scheduling(Optimizer& optimizer, std::string title, LogSink log);
 
@@ -31,16 +47,19 @@ class Scheduling {
   /// After an applied update.
   void advance();
   void step_plateau(double metric);
-  int64_t applied() const { return applied_; }
+
+  Progress progress() const;
+  /// If the saved run had attached more schedulers than this one has, those that are attached
+  /// before the next update resume too.
+  void resume(const Progress& saved);
 
  private:
   using Stepped = std::shared_ptr<torch::optim::LRScheduler>;
   using Plateau = std::shared_ptr<torch::optim::ReduceLROnPlateauScheduler>;
-  struct Group {
-    double base = 0;
-    double lr_mult = 1;
-  };
 
+  std::string kind() const;
+  void count_attachment();
+  void replay();
   void require_rates();
   void set_rate(size_t group, int64_t applied);
 
@@ -52,6 +71,10 @@ class Scheduling {
   int64_t applied_ = 0;
   unsigned own_steps_ = 0;  ///< What a scheduler object's count should be.
   size_t plateau_groups_ = 0;
+  int64_t attachments_ = 0;
+  std::vector<double> metrics_;
+  std::shared_ptr<const torch::optim::ReduceLROnPlateauScheduler> fresh_plateau_;
+  std::optional<Progress> resuming_;
 };
 
 }  // namespace tessera::optim

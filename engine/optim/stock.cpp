@@ -70,13 +70,6 @@ class FusedOptimizer : public Optimizer {
   void load(torch::serialize::InputArchive& /*archive*/) override { refuse_archives(); }
 
   kernels::Rule rule;  ///< For what the options cannot state.
-
- private:
-  static void refuse_archives() {
-    throw UsageError(
-        "the engine holds this optimizer's state in shards; call engine.save_checkpoint, "
-        "load_checkpoint or get_optimizer_state instead");
-  }
 };
 
 /// Calls `visit` with `base` as the first of `Types` that it is, and says whether it is any.
@@ -106,6 +99,12 @@ bool visit_momentum(auto& options, const auto& visit) {
 }
 
 }  // namespace
+
+void refuse_archives() {
+  throw UsageError(
+      "the engine holds this optimizer's state in shards; call engine.save_checkpoint, "
+      "load_checkpoint or get_optimizer_state instead");
+}
 
 std::shared_ptr<Optimizer> make_fused(const std::vector<OptimizerParamGroup>& groups,
                                       const kernels::Rule& rule) {

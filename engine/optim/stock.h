@@ -20,6 +20,9 @@ using torch::optim::OptimizerParamGroup;
 std::shared_ptr<Optimizer> make_fused(const std::vector<OptimizerParamGroup>& groups,
                                       const kernels::Rule& rule);
 
+/// For whoever saves or loads a fused optimizer by itself.
+[[noreturn]] void refuse_archives();
+
 /// Whether the fused update stands in for its `step`: it is exactly a stock class, or the above.
 bool is_fused(const Optimizer& optimizer);
 

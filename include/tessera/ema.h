@@ -12,8 +12,9 @@ namespace tessera {
 /// optimizer state and rests where that does. Every method is collective, the constructor too.
 class TESSERA_API Ema {
  public:
-  /// Starts from the present weights. The engine must outlive every call.
-  Ema(Engine& engine, double decay);
+  /// Starts from the present weights. The engine must outlive every call. While the average lives,
+  /// the engine's checkpoints save and load it under `name`.
+  Ema(Engine& engine, double decay, const std::string& name = "ema");
   Ema(Ema&&) noexcept;
   Ema& operator=(Ema&&) noexcept;
   ~Ema();

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <torch/ordered_dict.h>
 
 #include <filesystem>
 #include <functional>
@@ -13,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "tessera/checkpoints.h"
 #include "tessera/config.h"
 #include "tessera/export.h"
 #include "tessera/log.h"
@@ -80,8 +80,6 @@ struct FreezeOptions {
   std::optional<int64_t> until_update = {};
 };
 
-using StateDict = torch::OrderedDict<std::string, at::Tensor>;
-
 /// Where a parameter stands with the optimizers.
 struct ParameterInfo {
   std::string name;
@@ -133,7 +131,7 @@ class TESSERA_API Engine {
   /// a gradient is non-finite on some rank or every micro-batch had weight 0.
   StepResult step();
 
-  /// Drops the gradients of the open accumulation window, and starts it afresh.
+  /// Drops the gradients of the open accumulation window, and starts it afresh. Every rank must.
   void zero_grad();
 
   /// Whether the next `step` updates.
@@ -175,7 +173,29 @@ class TESSERA_API Engine {
   /// Collective. Runs `fn` with the parameters that fit `patterns` whole, at any stage. Rank 0's
   /// edits to them persist on every rank.
   void with_gathered(const std::vector<std::string>& patterns, const std::function<void()>& fn);
-  /// Collective. Hands whole weights back to the model and frees all else. No call may follow.
+
+  /// Collective. Saves all that training needs to go on, and returns the checkpoint's folder.
+  /// `folder` must be the same one on every rank, and only one run may write to it.
+  std::filesystem::path save_checkpoint(const std::filesystem::path& folder,
+                                        const SaveOptions& options = {});
+  /// Waits until an asynchronous save is published, and throws if it failed.
+  void wait_for_checkpoint();
+  /// Collective. Loads on any ranks, stage, offload and precision. Without a tag and a `latest`, it
+  /// warns and returns nothing. If it throws `FileError`, the engine is as it was.
+  std::optional<LoadReport> load_checkpoint(const std::filesystem::path& folder,
+                                            const LoadOptions& options = {});
+  /// Makes later saves and loads carry `state` under this name.
+  void register_state(const std::string& name, Stateful state);
+  /// Collective. Loads parameters and buffers alone, a slice at a time, from a checkpoint or from
+  /// safetensors files: one, an index or a folder.
+  LoadReport load_weights(const std::filesystem::path& path, const WeightOptions& options = {});
+  /// Collective. Rank 0 writes whole weights, by default in the model's dtype, to `path` if that
+  /// ends in ".safetensors" and otherwise to "model.safetensors" in it.
+  void save_16bit_model(const std::filesystem::path& path,
+                        std::optional<at::ScalarType> dtype = {});
+
+  /// Collective. Hands whole weights back to the model and frees all else, the state of fused
+  /// optimizers too. No call may follow.
   void destroy();
 
   int rank() const;

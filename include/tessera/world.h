@@ -32,13 +32,16 @@ enum class ReduceOp { sum, mean, min, max };
 
 /// The ranks of a run. Copies share one set of connections, which closes with the last of them.
 ///
-/// Every rank must make the same collective calls in the same order, from one thread at a time.
+/// Every rank must make the same collective calls in the same order, from one thread at a time:
+/// engines that run on different threads need a World each.
+///
 /// They block, take tensors on any device, and are safe inside `Engine::forward` and `backward`.
 /// If a rank makes another call, dies or stalls, the others throw `PeerError`.
 class TESSERA_API World {
  public:
   /// The ranks that `tessera launch`, torchrun, Slurm or Open MPI started, or else this process
-  /// alone. The first call connects them; later calls return the same world.
+  /// alone. The first call connects them; later calls return the same world, and
+  /// can change only its time-out.
   static World from_environment(const WorldOptions& options = {});
 
   /// This process alone, whatever the environment says.

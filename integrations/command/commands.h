@@ -10,6 +10,7 @@ namespace tessera::command {
 using Arguments = std::vector<std::string>;
 
 int check(const Arguments& arguments);
+int export_checkpoint(const Arguments& arguments);
 int launch(const Arguments& arguments);
 int train(const Arguments& arguments);
 

@@ -48,7 +48,7 @@ int train(const Arguments& arguments) {
   add("config", required(config_path, "FILE"), "a DeepSpeed config");
   add("data", required(request.data, "FILE"), "the text to learn");
   add("steps", required(request.steps, "N"), "optimizer steps to run");
-  add("output", required(request.output, "DIR"), "the folder for metrics.jsonl");
+  add("output", required(request.output, "DIR"), "the folder for metrics.jsonl and checkpoints");
   add("model", po::value(&request.model)->value_name("SPEC"),
       "the model's shape, by default gpt:layers=4,width=128,heads=4,vocab=256");
   add("seq-len", defaulted(request.seq_len, "N"), "tokens per sequence");
@@ -56,10 +56,17 @@ int train(const Arguments& arguments) {
       "processes to start on this machine; by default one, or those of the launcher");
   add("seed", defaulted(request.seed, "N"), "decides the initial weights and the batches");
   add("sample", defaulted(request.sample_bytes, "N"), "bytes of text to generate at the end");
+  add("save-every", po::value(&request.save_every)->value_name("N"),
+      "save after every N steps, and at the end");
+  add("keep-last", defaulted(request.keep_last, "N"), "checkpoints to keep; 0 keeps all");
+  add("resume", po::bool_switch(&request.resume),
+      "go on from the latest checkpoint, if there is one");
   options.add_assignments(assignments);
   if (!options.parse(arguments)) return 0;
 
   require_range("--steps", request.steps, 1, kMaxCount);
+  require_range("--keep-last", request.keep_last, 0, kMaxCount);
+  if (options.given("save-every")) require_range("--save-every", request.save_every, 1, kMaxCount);
   require_range("--sample", request.sample_bytes, 0, kMaxCount);
   if (options.given("ranks")) require_range("--ranks", ranks, 1, kMaxLocalRanks);
   request.config = load_config(config_path, assignments);

@@ -29,6 +29,8 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kFailureGrace = std::chrono::seconds(2);
 /// The time between asking the ranks to stop and killing them.
 constexpr auto kStopGrace = std::chrono::seconds(3);
+/// The same after a first SIGTERM from outside, on which a rank may be saving a checkpoint.
+constexpr auto kSaveGrace = std::chrono::minutes(10);
 constexpr auto kPollInterval = std::chrono::milliseconds(10);
 
 /// A loopback port that is bound but not listening: the kernel gives it to nobody else, and rank 0
@@ -135,9 +137,9 @@ class Job {
       std::this_thread::sleep_for(kPollInterval);
       if (const int number = SignalWatch::take()) on_signal(number);
       std::erase_if(running_, [this](const auto& rank) { return reap(rank.first, rank.second); });
-      if (!stopping_ && Clock::now() >= stop_at_) stop(SIGTERM);
+      if (!stopping_ && Clock::now() >= stop_at_) stop(SIGTERM, kStopGrace);
     }
-    return result_;
+    return clean_stop_ && running_.empty() ? 0 : result_;
   }
 
  private:
@@ -148,13 +150,14 @@ class Job {
       group_.signal(SIGCONT);
     } else {
       result_ = 128 + number;
-      stop(number);
+      clean_stop_ = number == SIGTERM && !stopping_;
+      stop(number, clean_stop_ ? kSaveGrace : kStopGrace);
     }
   }
 
-  void stop(int number) {
+  void stop(int number, Clock::duration grace) {
     group_.signal(number);
-    if (!stopping_) kill_at_ = Clock::now() + kStopGrace;
+    kill_at_ = std::min(kill_at_, Clock::now() + grace);
     stopping_ = true;
   }
 
@@ -162,6 +165,10 @@ class Job {
   bool reap(int rank, pid_t pid) {
     int status = 0;
     if (waitpid(pid, &status, WNOHANG) == 0) return false;
+    if (status != 0 && stopping_) {
+      clean_stop_ = false;
+      kill_at_ = std::min(kill_at_, Clock::now() + kStopGrace);
+    }
     if (status == 0 || stopping_) return true;
     std::cerr << "tessera: rank " + std::to_string(rank) + " " + describe_end(status) + "\n";
     const bool refused = WIFEXITED(status) && WEXITSTATUS(status) == kExitRefused;
@@ -176,6 +183,7 @@ class Job {
   std::map<int, pid_t> running_;
   int result_ = 0;
   bool stopping_ = false;
+  bool clean_stop_ = false;  ///< After SIGTERM, every rank that has ended has ended well.
   Clock::time_point stop_at_ = Clock::time_point::max();
   Clock::time_point kill_at_ = Clock::time_point::max();
 };

@@ -15,7 +15,8 @@ inline constexpr int kMaxLocalRanks = 1024;
 ///
 /// Returns an exit status: 0, `kExitRefused` if a rank exited with that, `kExitFailed` for any
 /// other failure, or 128 plus the signal after SIGINT or SIGTERM, which it handles and forwards
-/// while it runs. Throws `UsageError` if the command cannot be started.
+/// while it runs. After one SIGTERM the ranks have ten minutes, and if all end well it returns 0.
+/// Throws `UsageError` if the command cannot be started.
 int launch(int ranks, const std::vector<std::string>& command);
 
 }  // namespace tessera

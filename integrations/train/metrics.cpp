@@ -9,6 +9,20 @@
 
 namespace tessera::training {
 
+MetricsFile::MetricsFile(const std::filesystem::path& path, int64_t steps_done) : path_(path) {
+  std::uintmax_t kept = 0;
+  std::error_code ignored;  // Writing tells.
+  if (std::filesystem::is_regular_file(path, ignored)) {
+    std::ifstream earlier(path);
+    for (std::string line; std::getline(earlier, line) && !earlier.eof(); kept += line.size() + 1) {
+      const auto entry = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+      if (!entry.contains("step") || !(entry["step"] <= steps_done)) break;
+    }
+    std::filesystem::resize_file(path, kept, ignored);
+  }
+  out_.open(path, std::ios::app);
+}
+
 void MetricsFile::write(const StepMetrics& metrics) {
   const nlohmann::ordered_json line = {{"step", metrics.step},
                                        {"loss", metrics.loss},

@@ -18,7 +18,8 @@ struct StepMetrics {
 /// One JSON object per line. Numbers round-trip, and one that is not finite is null.
 class MetricsFile {
  public:
-  explicit MetricsFile(const std::filesystem::path& path) : path_(path), out_(path) {}
+  /// Keeps the whole lines of the steps up to `steps_done`, and drops the rest.
+  MetricsFile(const std::filesystem::path& path, int64_t steps_done);
 
   /// Flushes the line. Throws `FileError`.
   void write(const StepMetrics& metrics);

@@ -61,8 +61,8 @@ void supply_optimizer(Config& config, std::vector<std::string>& notices) {
   notices.emplace_back("the config names no optimizer; using AdamW");
 }
 
-std::filesystem::path prepare_metrics(const std::filesystem::path& folder,
-                                      std::vector<std::string>& notices) {
+std::filesystem::path prepare_metrics(const Request& request, std::vector<std::string>& notices) {
+  const std::filesystem::path folder = request.output;
   std::filesystem::path file = folder / "metrics.jsonl";
   std::error_code error;
   std::filesystem::create_directories(folder, error);
@@ -71,7 +71,7 @@ std::filesystem::path prepare_metrics(const std::filesystem::path& folder,
                      (error ? error.message() : std::strerror(errno)) +
                      "; give --output a folder that you can write to");
   }
-  if (std::filesystem::file_size(file, error) > 0 && !error) {
+  if (!request.resume && std::filesystem::file_size(file, error) > 0 && !error) {
     notices.push_back("replacing " + file.string() + " of an earlier run");
   }
   return file;
@@ -87,9 +87,21 @@ Plan make_plan(const Request& request, Place place) {
   supply_optimizer(config, notices);
   config::Settings settings = config::resolve(config, {.world_size = place.world_size}).settings;
   TextData data(request.data, model, request.seed);
-  std::filesystem::path metrics = place.rank == 0 ? prepare_metrics(request.output, notices) : "";
-  return {config,          std::move(settings), model,
-          std::move(data), std::move(metrics),  std::move(notices)};
+  std::filesystem::path checkpoints = std::filesystem::path(request.output) / "checkpoints";
+  std::error_code ignored;
+  if (!request.resume && std::filesystem::exists(checkpoints / "latest", ignored)) {
+    throw UsageError(
+        checkpoints.string() +
+        " holds an earlier run; add --resume to go on with it, or give another --output");
+  }
+  std::filesystem::path metrics = place.rank == 0 ? prepare_metrics(request, notices) : "";
+  return {config,
+          std::move(settings),
+          model,
+          std::move(data),
+          std::move(checkpoints),
+          std::move(metrics),
+          std::move(notices)};
 }
 
 }  // namespace tessera::training

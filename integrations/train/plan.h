@@ -22,6 +22,9 @@ struct Request {
   int64_t seq_len = 128;
   int64_t seed = 0;
   int64_t sample_bytes = 0;
+  int64_t save_every = 0;
+  int keep_last = 0;
+  bool resume = false;
 };
 
 /// A request, checked and completed.
@@ -30,6 +33,7 @@ struct Plan {
   config::Settings settings;
   models::GptSpec model;
   TextData data;
+  std::filesystem::path checkpoints;
   std::filesystem::path metrics;     ///< Empty except on rank 0.
   std::vector<std::string> notices;  ///< What was decided on the user's behalf.
 };

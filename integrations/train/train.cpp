@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <csignal>
 #include <iostream>
 #include <optional>
 
@@ -19,6 +20,8 @@ namespace {
 
 constexpr double kSampleTemperature = 0.8;
 constexpr int64_t kByteValues = 256;
+
+volatile std::sig_atomic_t terminated = 0;
 
 std::shared_ptr<models::Gpt> build_model(const Plan& plan) {
   std::optional<CheckpointOptions> recompute;
@@ -36,23 +39,46 @@ class Run {
         model_(build_model(plan)),
         engine_(Engine::initialize(model_, plan.config, {.world = world})) {}
 
-  void train(int64_t steps) {
+  void resume(int64_t seed) {
+    const std::optional<LoadReport> report = engine_.load_checkpoint(plan_.checkpoints);
+    if (!report) return;
+    if (const auto saved = report->client_state.get<int64_t>("seed", seed); saved != seed) {
+      throw UsageError(
+          c10::str("the saved run drew its batches with --seed ", saved, "; pass that"));
+    }
+    saved_step_ = engine_.global_steps();
+    if (engine_.rank() == 0) std::cout << "Resuming after step " << saved_step_ << std::endl;
+  }
+
+  /// False if SIGTERM has ended it early.
+  bool train(const Request& request) {
     std::optional<MetricsFile> file;
     std::optional<Progress> progress;
     if (engine_.rank() == 0) {
       describe();
-      file.emplace(plan_.metrics);
-      progress.emplace(steps, engine_.train_batch_size() * plan_.model.positions);
+      file.emplace(plan_.metrics, engine_.global_steps());
+      progress.emplace(request.steps, engine_.train_batch_size() * plan_.model.positions);
     }
+    std::signal(SIGTERM, [](int /*number*/) { terminated = 1; });
     auto previous_end = std::chrono::steady_clock::now();
-    for (int64_t step = 1; step <= steps; ++step) {
+    for (int64_t step = engine_.global_steps() + 1; step <= request.steps && !stopping_; ++step) {
       StepMetrics metrics = run_step(step);
       const auto end = std::chrono::steady_clock::now();
       metrics.step_seconds = std::chrono::duration<double>(end - previous_end).count();
       previous_end = end;
       if (file) file->write(metrics);
       if (progress) progress->update(metrics);
+      if (request.save_every > 0 && step % request.save_every == 0) save(request);
     }
+    if (stopping_ || request.save_every > 0) save(request);
+    engine_.wait_for_checkpoint();
+    std::signal(SIGTERM, SIG_DFL);
+    progress.reset();
+    if (stopping_ && engine_.rank() == 0) {
+      std::cout << "Stopped and saved after step " << saved_step_ << "; go on with --resume"
+                << std::endl;
+    }
+    return !stopping_;
   }
 
   /// Continues a piece of the text by `count` bytes.
@@ -83,6 +109,13 @@ class Run {
   }
 
  private:
+  void save(const Request& request) {
+    if (std::exchange(saved_step_, engine_.global_steps()) == engine_.global_steps()) return;
+    engine_.save_checkpoint(plan_.checkpoints, {.client_state = Config().set("seed", request.seed),
+                                                .keep_last = request.keep_last,
+                                                .asynchronous = true});
+  }
+
   void describe() const {
     std::cout << "Training " << plan_.model.parameter_count() << " parameters on "
               << plan_.data.size() << " bytes of text: " << engine_.world_size() << " x "
@@ -117,8 +150,10 @@ class Run {
       losses.push_back(loss.detach());
     }
     const auto loss = torch::stack(losses).to(at::kCPU, at::kDouble).mean().item<double>();
-    const at::Tensor all = engine_.world().all_gather(
-        torch::tensor({loss, static_cast<double>(peak_rss_bytes())}, at::kDouble));
+    const at::Tensor all = engine_.world().all_gather(torch::tensor(
+        {loss, static_cast<double>(peak_rss_bytes()), static_cast<double>(terminated)},
+        at::kDouble));
+    stopping_ = all.select(1, 2).any().item<bool>();
     return {.step = step,
             .loss = all.select(1, 0).mean().item<double>(),
             .lr = rates.empty() ? 0 : rates.front(),
@@ -129,6 +164,8 @@ class Run {
   const Plan& plan_;
   std::shared_ptr<models::Gpt> model_;
   Engine engine_;
+  int64_t saved_step_ = 0;
+  bool stopping_ = false;  ///< Some rank has had SIGTERM.
 };
 
 void run_in(const World& world, const Request& request) {
@@ -139,7 +176,8 @@ void run_in(const World& world, const Request& request) {
   }
   torch::manual_seed(request.seed);
   Run run(plan, world);
-  run.train(request.steps);
+  if (request.resume) run.resume(request.seed);
+  if (!run.train(request)) return;
   const std::string sample = run.generate(request.sample_bytes);
   const std::vector<RankMemory> memory = run.memory_of_ranks();
   if (world.rank() != 0) return;

@@ -85,9 +85,9 @@ class SignalledLaunch : public Launch, public ::testing::WithParamInterface<int>
 
 TEST_P(SignalledLaunch, TellsTheRanksIfItCanAndLeavesNoProcessBehind) {
   const int number = GetParam();
-  kill(start_sleepers("trap 'echo 2; exit' INT; trap 'echo 15; exit' TERM", "wait"), number);
+  kill(start_sleepers("trap 'echo 2; exit' INT; trap 'echo 15; exit 0' TERM", "wait"), number);
   const Outcome outcome = finish();
-  EXPECT_EQ(outcome.status, 128 + number);
+  EXPECT_EQ(outcome.status, number == SIGTERM ? 0 : 128 + number);
   const std::string line = number == SIGKILL ? "" : std::to_string(number) + "\n";
   EXPECT_EQ(outcome.out, line + line);
   expect_no_sleeper_left();
@@ -100,7 +100,7 @@ using Command = CommandTest;
 TEST_F(Command, ExplainsItselfAndEachSubcommand) {
   const Outcome overview = run({"--help"});
   EXPECT_EQ(overview.status, 0);
-  for (const std::string name : {"train", "check", "launch"}) {
+  for (const std::string name : {"train", "check", "export", "launch"}) {
     EXPECT_THAT(overview.out, HasSubstr(name));
     const Outcome help = run({name, "--help"});
     EXPECT_EQ(help.status, 0);

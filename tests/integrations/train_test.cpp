@@ -219,6 +219,40 @@ TEST_F(Train, FailsOnEveryRankWhenTheDiskIsFull) {
   EXPECT_THAT(run(arguments({{"ranks", "2"}})), ends_with(1, "No space left"));
 }
 
+TEST_F(Train, ResumesOnOtherRanksWithEachStepOnceInItsMetrics) {
+  train({{"steps", "7"}});
+  const std::vector<double> unbroken = column("loss");
+  train({{"steps", "4"}, {"ranks", "2"}, {"save-every", "2"}}, {"zero_optimization.stage=3"});
+  EXPECT_THAT(run(arguments({})), ends_with(2, "add --resume"));
+  // As if the run had been killed after step 4 was logged and before it was saved.
+  write("out/checkpoints/latest", "global_step2\r\n");
+  write("out/metrics.jsonl", read("out/metrics.jsonl") + "{\"step\":5,\"lo");
+  Words words = arguments({{"steps", "7"}, {"ranks", "3"}}, {"zero_optimization.stage=1"});
+  words.emplace_back("--resume");
+  EXPECT_THAT(run(words).out, HasSubstr("Resuming after step 2"));
+  EXPECT_THAT(column("step"), ElementsAre(1, 2, 3, 4, 5, 6, 7));
+  EXPECT_THAT(column("loss"), Pointwise(DoubleNear(1e-5), unbroken));
+  words.insert(words.end(), {"--seed", "5"});
+  EXPECT_EQ(run(words).status, 2);
+}
+
+TEST_F(Train, SavesAndEndsWellOnSigtermAndTheCheckpointExports) {
+  const pid_t launcher = start(arguments({{"ranks", "2"}, {"steps", "100000000"}}));
+  ASSERT_TRUE(eventually([&] { return !read("out/metrics.jsonl").empty(); }));
+  kill(launcher, SIGTERM);
+  const Outcome outcome = finish();
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_EQ(read("out/checkpoints/latest"), "global_step" + std::to_string(metrics().size()));
+
+  EXPECT_EQ(run({"export", "out/checkpoints", "w.safetensors", "--dtype", "bf16"}).status, 0);
+  EXPECT_THAT(read("w.safetensors").substr(8),
+              ContainsRegex(R"("transformer.wte.weight":[^}]*BF16)"));
+  EXPECT_THAT(run({"export", "out/checkpoints", "w.safetensors", "--dtype", "int8"}),
+              ends_with(2, "choose fp32"));
+  EXPECT_THAT(run({"export", "out", "w.safetensors"}),
+              ends_with(2, "neither manifest.json nor latest"));
+}
+
 TEST_F(Train, LeavesWholeMetricsAndNoProcessAfterCtrlC) {
   const pid_t launcher = start(arguments({{"ranks", "2"}, {"steps", "100000000"}}));
   ASSERT_TRUE(eventually([&] { return !read("out/metrics.jsonl").empty(); }));

@@ -139,7 +139,7 @@ void Mesh::exchange_over_gloo(int tag, PerRank sends, PerRank receives) {
   }
 }
 
-std::vector<std::string> Mesh::share(const std::string& message) {
+std::vector<std::string> Mesh::share(const std::string& message, int tag) {
   if (size_ == 1) return {message};
   std::vector<std::string> all(size_, std::string(kHeadBytes, '\0'));
   all[rank_] = pack(message.size()) + message;
@@ -147,7 +147,7 @@ std::vector<std::string> Mesh::share(const std::string& message) {
   std::vector<at::Tensor> sends(size_, bytes_from(all[rank_], 0).narrow(0, 0, kHeadBytes));
   std::vector<at::Tensor> receives(size_);
   for (int peer = 0; peer < size_; ++peer) receives[peer] = bytes_from(all[peer], 0);
-  exchange(0, sends, receives);
+  exchange(tag, sends, receives);
 
   for (int peer = 0; peer < size_; ++peer) {
     size_t length = 0;
@@ -156,7 +156,7 @@ std::vector<std::string> Mesh::share(const std::string& message) {
     receives[peer] = bytes_from(all[peer], kHeadBytes);
   }
   sends.assign(size_, receives[rank_]);
-  exchange(0, sends, receives);
+  exchange(tag, sends, receives);
   for (std::string& each : all) each.erase(0, sizeof(size_t));
   return all;
 }
@@ -181,7 +181,7 @@ void Mesh::sever(const std::string& reason) {
 }
 
 void Mesh::fail(int peer, bool silent) {
-  const double seconds = std::chrono::duration<double>(timeout_).count();
+  const double seconds = std::chrono::duration<double>(timeout()).count();
   sever(silent ? c10::str("rank ", rank_, " waited ", seconds, " s for rank ", peer,
                           ", which has stalled or has not reached this call; if it is only slow, "
                           "raise WorldOptions::timeout")

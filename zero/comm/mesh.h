@@ -50,13 +50,14 @@ class Mesh {
   int rank() const { return rank_; }
   int size() const { return size_; }
   std::chrono::milliseconds timeout() const { return timeout_; }
+  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
   const c10::intrusive_ptr<c10d::Store>& store() const { return store_; }
 
-  /// Blocks. Threads may exchange at the same time under different tags. Tag 0 is `share`'s.
+  /// Blocks. Threads may exchange at the same time under different tags. Tag 0 is the caller's.
   void exchange(int tag, PerRank sends, PerRank receives);
 
   /// Every rank's message, in the order of the ranks.
-  std::vector<std::string> share(const std::string& message);
+  std::vector<std::string> share(const std::string& message, int tag = 0);
 
   /// Closes the connections for good, so that no rank goes on waiting for this one.
   void sever(const std::string& reason);
@@ -68,7 +69,7 @@ class Mesh {
 
   int rank_;
   int size_;
-  std::chrono::milliseconds timeout_;
+  std::atomic<std::chrono::milliseconds> timeout_;
   c10::intrusive_ptr<c10d::Store> store_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
   std::unique_ptr<SharedRings> rings_;

@@ -21,6 +21,7 @@ class Ranks {
   int size() const { return mesh_.size(); }
   int local_rank() const { return local_rank_; }
   int local_size() const { return local_size_; }
+  Mesh& mesh() { return mesh_; }
   Sequencer& sequencer() { return sequencer_; }
 
   /// Collective the first time for each device.

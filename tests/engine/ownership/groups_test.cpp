@@ -1,6 +1,6 @@
 #include <sstream>
 
-#include "tests/engine/ownership/optimizers.h"
+#include "tests/engine/harness/optimizers.h"
 
 namespace tessera::testing {
 namespace {

@@ -1,4 +1,4 @@
-#include "tests/engine/ownership/optimizers.h"
+#include "tests/engine/harness/optimizers.h"
 
 namespace tessera::testing {
 namespace {
@@ -47,6 +47,62 @@ TEST(Habits, ThatAreHarmlessChangeNothing) {
     reference.train(3);
     EXPECT_TRUE(same_weights(engine.state_dict(), *reference.model));
   });
+}
+
+TEST(Habits, OfDroppingABatchWithZeroGradAreReported) {
+  const auto model = seeded<Mlp>(0);
+  Engine engine = Mode{.stage = 2}.engine(model);
+  run_batch(engine, *model);
+  model->zero_grad();
+  EXPECT_THAT(refusal([&] { run_batch(engine, *model); }), HasSubstr("call Engine::zero_grad"));
+  engine.zero_grad();
+  Reference reference(seeded<Mlp>(0));
+  expect_parity(engine, *model, reference, 2);
+}
+
+TEST(Habits, OfUnfreezingWhatNoOptimizerHasOrOfSavingAStockOptimizerAreReported) {
+  const auto model = seeded<Mlp>(0);
+  const auto sgd = std::make_shared<torch::optim::SGD>(model->layers[2]->parameters(), 0.1);
+  model->layers[0]->weight.set_requires_grad(false);
+  Engine engine = Mode().engine(model, {}, {.optimizer = sgd});
+  engine.unfreeze({"0.weight"});
+  EXPECT_THAT(refusal([&] { run_batch(engine, *model); }),
+              HasSubstr("Engine::add_parameter_group"));
+  std::stringstream archive;
+  EXPECT_THAT(refusal([&] { torch::save(*sgd, archive); }), HasSubstr("engine.save_checkpoint"));
+  engine.destroy();
+  EXPECT_TRUE(sgd->state().empty());
+}
+
+TEST(ARefusedInitialize, LeavesItsArgumentsFitForACorrectedOne) {
+  for_each({}, [](const Mode& mode) {
+    Reference own(seeded<Mlp>(0));
+    Reference reference(seeded<Mlp>(0));
+    for (Reference* run : {&own, &reference}) {
+      run->train(2);
+      run->next_step = 0;
+    }
+    const std::vector<std::string> settings{"tessera.param_groups=[{match: ['*'], lr_mult: 2}]",
+                                            "tessera.freeze=[{match: ['0'], until: 1}]"};
+    const SchedulerFactory null = [](torch::optim::Optimizer& /*optimizer*/) { return nullptr; };
+    EXPECT_THAT(refusal([&] {
+                  mode.engine(own.model, settings, {.optimizer = own.optimizer, .scheduler = null});
+                }),
+                HasSubstr("returned null"));
+    Engine engine = mode.engine(own.model, {}, {.optimizer = own.optimizer});
+    expect_parity(engine, *own.model, reference, 2);
+  });
+}
+
+TEST(AScheduleThatThrows, CostsNoUpdate) {
+  const auto model = seeded<Mlp>(0);
+  const auto table = [](int64_t update) { return std::array{1.0, 1.0}.at(update); };
+  Engine engine = Mode{.stage = 3}.engine(model, {}, {.scheduler = table});
+  EXPECT_THROW(train(engine, *model, 2), std::out_of_range);
+  Reference reference(seeded<Mlp>(0));
+  reference.train(2);
+  EXPECT_EQ(engine.global_steps(), 2);
+  EXPECT_TRUE(same_weights(engine.state_dict(), *reference.model));
 }
 
 TEST(Habits, OfSteppingOrSavingTheConfigsOptimizerAreRefused) {

@@ -1,6 +1,6 @@
 #include <fstream>
 
-#include "tests/engine/ownership/optimizers.h"
+#include "tests/engine/harness/optimizers.h"
 #include "tests/support/simulated_device.h"
 
 namespace tessera::testing {

@@ -1,4 +1,4 @@
-#include "tests/engine/ownership/optimizers.h"
+#include "tests/engine/harness/optimizers.h"
 
 namespace tessera::testing {
 namespace {

@@ -132,8 +132,11 @@ TEST(AGatheredScope, ReadsChosenWeightsAndKeepsRankZerosEdits) {
       const at::Tensor loss =
           engine.forward([&] { return model->loss({.device = mode.device()}); });
       EXPECT_TRUE(near(loss, plain->loss({})));
-      model->layers[1]->weight.data().mul_(rank() == 0 ? 2 : -1);
+      model->layers[1]->weight.data().mul_(2);
+      EXPECT_TRUE(near(engine.get_parameter("1.weight"), plain->layers[1]->weight * 2));
+      if (rank() != 0) model->layers[1]->weight.data().neg_();
     });
+    EXPECT_EQ(engine.memory().of(MemoryKind::gathered_weights).bytes, 0);
     plain->layers[1]->weight.data().mul_(2);
     expect_parity(engine, *model, reference, 2);
   });

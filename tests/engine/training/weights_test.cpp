@@ -54,6 +54,15 @@ TEST(Edits, IncludeTorchLoadAfterInitialize) {
   });
 }
 
+TEST(Edits, ThatChangeNoValueKeepTheMasters) {
+  const auto model = seeded<Mlp>(0);
+  Engine engine = Mode{.stage = 2, .dtype = at::kBFloat16}.engine(model);
+  train(engine, *model, 2);
+  const StateDict before = engine.state_dict();
+  for (const at::Tensor& each : model->parameters()) each.set_data(each.data().clamp(-9, 9));
+  EXPECT_TRUE(identical(engine.state_dict(), before));
+}
+
 TEST(Edits, KeepTheirFullPrecisionInTheMaster) {
   for_each({.dtypes = {at::kBFloat16}}, [](const Mode& mode) {
     Engine engine = mode.engine(seeded<Mlp>(0));

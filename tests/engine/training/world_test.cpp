@@ -24,6 +24,19 @@ TEST(World, ReducesGathersAndBroadcastsTensorsOfAnyLayout) {
   });
 }
 
+TEST(World, SurvivesATensorThatItCannotReadAndReducesOneFromInference) {
+  const auto model = seeded<Mlp>(0);
+  const Engine engine = Mode{.stage = 3}.engine(model);
+  EXPECT_THAT(refusal<c10::Error>([&] { engine.world().broadcast(model->layers[0]->weight); }),
+              HasSubstr("0.weight"));
+  const at::Tensor loss = [] {
+    const c10::InferenceMode inference;
+    return at::ones({});
+  }();
+  engine.world().all_reduce(loss);
+  EXPECT_EQ(loss.item<int>(), world_size());
+}
+
 TEST(World, FromABroadcastTrainsOverGlooBesideTheFirst) {
   const World first = World::from_environment();
   const auto broadcast = [&](void* data, size_t bytes) {

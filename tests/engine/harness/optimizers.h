@@ -11,6 +11,14 @@ struct PlainOptions : torch::optim::OptimizerCloneableOptions<PlainOptions>, Has
   void set_lr(double value) override { lr = value; }
   double get_weight_decay() const override { return decay; }
   void set_weight_decay(double value) override { decay = value; }
+  void serialize(torch::serialize::OutputArchive& archive) const override {
+    archive.write("lr", lr);
+  }
+  void serialize(torch::serialize::InputArchive& archive) override {
+    c10::IValue value;
+    archive.read("lr", value);
+    lr = value.toDouble();
+  }
 
   double lr;
   double decay = 0;
@@ -77,7 +85,20 @@ class Ranger : public PlainOptimizer {
     p.copy_(slow);
   }
 
+ protected:
   std::map<void*, at::Tensor> slow_;
+};
+
+/// Saves what it keeps for each parameter, in LibTorch's usual way.
+template <class Base>
+struct Saving : Base {
+  using Base::Base;
+  void save(torch::serialize::OutputArchive& archive) const override {
+    torch::optim::serialize<PlainOptimizer::State, PlainOptions>(archive, *this);
+  }
+  void load(torch::serialize::InputArchive& archive) override {
+    torch::optim::serialize<PlainOptimizer::State, PlainOptions>(archive, *this);
+  }
 };
 
 class PlainLion : public PlainOptimizer {

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+// Note [Publishing]
+// A checkpoint is whatever its manifest names. Each save writes files under a new sequence number,
+// syncs them, and renames the manifest into place, so an older checkpoint of the same tag is whole
+// until that moment. Only then are `latest` replaced and older files removed.
+namespace tessera::checkpoints {
+
+namespace fs = std::filesystem;
+
+/// Throws `UsageError` unless `tag` is a plain name for a folder.
+void check_tag(const std::string& tag);
+
+/// Nothing if `root` has no file `latest`.
+std::optional<std::string> read_latest(const fs::path& root);
+
+/// Throws `FileError` if links lead `path` out of `folder`.
+void require_inside(const fs::path& folder, const fs::path& path);
+
+/// `path` if it is a tag's folder, the latest tag's folder if it is above those, or nothing.
+std::optional<fs::path> find_checkpoint(const fs::path& path);
+
+std::string shard_name(int rank, int64_t sequence);
+
+/// Whether its name is one that a checkpoint uses.
+bool is_own_file(const fs::path& file);
+
+/// Creates the tag's folder, clears what killed saves have left, and returns a sequence number
+/// above all in `root`.
+int64_t open_tag(const fs::path& root, const std::string& tag);
+
+/// Replaces the file's text durably and at once.
+void publish_text(const fs::path& path, const std::string& text);
+
+/// Removes the files of a save that no manifest names and, unless `keep` is 0, all but that many of
+/// the newest checkpoints and the latest. It never touches a file of another name.
+void tidy(const fs::path& root, int keep);
+
+}  // namespace tessera::checkpoints

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "offload/range.h"
+
+// What the writer and the reader of checkpoints agree on. docs/checkpoint-format.md describes it.
+namespace tessera::checkpoints {
+
+using Json = nlohmann::json;
+using offload::Range;
+
+inline constexpr int kVersion = 1;
+inline constexpr const char* kManifest = "manifest.json";
+inline constexpr int64_t kChunkBytes = 4 << 20;
+
+// Tensor names start with their kind.
+inline const std::string kWeights = "weights/";
+inline const std::string kBuffers = "buffers/";
+inline const std::string kGradients = "gradients/";
+inline std::string slot_prefix(int slot) { return "moment" + std::to_string(slot) + "/"; }
+inline std::string ema_prefix(const std::string& name) { return "ema/" + name + "/"; }
+inline std::string rank_prefix(int rank) { return "rank" + std::to_string(rank) + "/"; }
+
+/// Sixteen hexadecimal digits of XXH3.
+std::string checksum(std::span<const std::byte> data);
+
+/// The manifest's text, which opens with the checksum of the rest.
+std::string seal(const Json& manifest);
+bool is_sealed(std::string_view text);
+
+/// A tensor's shape, and the order in which its elements are stored.
+struct Shape {
+  static Shape of(at::IntArrayRef sizes, at::IntArrayRef strides);
+  int64_t numel() const { return c10::multiply_integers(sizes); }
+  /// A view of the stored elements in this shape.
+  at::Tensor view(const at::Tensor& flat) const;
+
+  std::vector<int64_t> sizes;
+  /// The dimensions from the slowest to the fastest. Empty for their own order.
+  std::vector<int64_t> order = {};
+};
+
+/// A manifest's number that may be NaN or infinite, which JSON's cannot.
+Json from_double(double value);
+double to_double(const Json& value);
+
+}  // namespace tessera::checkpoints

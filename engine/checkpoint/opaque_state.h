@@ -1,0 +1,15 @@
+#pragma once
+
+#include "engine/checkpoint/restoration.h"
+#include "engine/checkpoint/writer.h"
+
+// An opaque optimizer's state, through its own `save` and `load`. What it saves for each parameter
+// in LibTorch's usual layout moves with that parameter to any rank. Whatever else it saves, its
+// *extras*, returns to the rank that saved it, and so needs the same ranks unless all saved the
+// same.
+namespace tessera::checkpoints {
+
+void draft_opaque(Draft& draft, EngineCore& core, optim::Managed& managed);
+void plan_opaque(Restoration& restoration, const Reader& reader, optim::Managed& managed);
+
+}  // namespace tessera::checkpoints

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/checkpoint/folder.h"
+#include "engine/checkpoint/format.h"
+#include "engine/files/safetensors.h"
+
+namespace tessera::checkpoints {
+
+/// A tensor in a file.
+struct Stored {
+  at::Tensor whole() const { return shape.view(read({0, shape.numel()})); }
+
+  Shape shape;
+  at::ScalarType dtype = at::kFloat;
+  /// Throws `FileError` if those elements are damaged or missing.
+  std::function<void(Range)> verify;
+  /// Those elements, in the stored order, as a new host tensor. It does not verify them.
+  std::function<at::Tensor(Range)> read;
+};
+
+using Catalogue = std::map<std::string, Stored>;
+
+/// One checkpoint. It opens a rank's file when a part of that is first wanted.
+class Reader {
+ public:
+  /// Throws `FileError` for a manifest that is missing, damaged or of a later version.
+  explicit Reader(fs::path folder);
+
+  const fs::path& folder() const { return folder_; }
+  const Json& manifest() const { return manifest_; }
+  int ranks() const { return static_cast<int>(manifest_.at("ranks").size()); }
+
+  const Stored* find(const std::string& name) const;
+  /// Throws `FileError` if the manifest lacks it.
+  const Stored& at(const std::string& name) const;
+  /// The weights and buffers under each of their names, with the buffers of `rank`.
+  Catalogue model(int rank) const;
+
+  /// Runs `work`, and turns a surprise in the manifest's structure into a `FileError`.
+  void guarded(const std::function<void()>& work) const;
+
+ private:
+  struct Piece;
+  struct Shards;
+
+  Stored describe(const std::string& name, const Json& tensor) const;
+  [[noreturn]] void refuse(const std::string& cause) const;
+
+  fs::path folder_;
+  Json manifest_;
+  std::shared_ptr<Shards> shards_;
+  Catalogue tensors_;
+};
+
+/// The tensors of a safetensors file, an index or a folder of them.
+Catalogue catalogue_of_files(const fs::path& path);
+
+}  // namespace tessera::checkpoints

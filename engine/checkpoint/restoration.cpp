@@ -1,0 +1,126 @@
+#include "engine/checkpoint/restoration.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <set>
+
+#include "tessera/error.h"
+
+namespace tessera::checkpoints {
+namespace {
+
+std::string sample_of(const std::vector<std::string>& names) {
+  constexpr size_t kShown = 3;
+  std::string text;
+  for (size_t i = 0; i < std::min(kShown, names.size()); ++i) {
+    text += (i == 0 ? "" : ", ") + files::excerpt(names[i]);
+  }
+  return c10::str(names.size(), " (", text, names.size() > kShown ? ", ...)" : ")");
+}
+
+}  // namespace
+
+at::Tensor read_whole(const Stored& stored) {
+  stored.verify({0, stored.shape.numel()});
+  return stored.whole();
+}
+
+void Restoration::refuse(const std::string& cause, std::string_view remedy) const {
+  files::refuse_file(source_, cause, remedy);
+}
+
+void Restoration::require_shape(const std::string& name, const Stored& stored,
+                                at::IntArrayRef sizes) const {
+  if (at::IntArrayRef(stored.shape.sizes) == sizes) return;
+  refuse(c10::str("has \"", name, "\" in the shape ", at::IntArrayRef(stored.shape.sizes),
+                  " and the model in ", sizes),
+         "build the model that it is for, or give that tensor another name");
+}
+
+void Restoration::stream(const zero::Parameter& parameter, const Stored* stored, Write write) {
+  const Range owned = parameter.range & parameter.unit->owned();
+  const auto within = [first = parameter.range.begin](Range part) {
+    return Range{part.begin - first, part.end - first};
+  };
+  std::function<at::Tensor(Range)> read = [](Range part) { return at::zeros({part.size()}); };
+  bool reorders = false;
+  if (stored != nullptr) {
+    require_shape(parameter.name, *stored, parameter.sizes);
+    reorders = stored->shape.order != Shape::of(parameter.sizes, parameter.strides).order;
+    if (!owned.empty()) stored->verify(within(reorders ? parameter.range : owned));
+    read = stored->read;
+  }
+  // Between memory formats, the tensor passes through memory whole.
+  if (reorders) {
+    read = [&parameter, all = *stored](Range part) {
+      return parameter.flatten(all.whole()).slice(0, part.begin, part.end);
+    };
+  }
+  later([=, write = std::move(write)] {
+    constexpr int64_t kChunkNumel = kChunkBytes / sizeof(float);
+    for (const Range& part : owned.chunks(reorders ? INT64_MAX : kChunkNumel)) {
+      write(part, read(within(part)));
+    }
+  });
+}
+
+void Restoration::stream_into(const zero::Parameter& parameter, const Stored* stored,
+                              const std::function<offload::Array&()>& array) {
+  stream(parameter, stored, [array](Range part, const at::Tensor& values) {
+    array().write(part, values.to(array().dtype()));
+  });
+}
+
+LoadReport Restoration::match_model(Catalogue catalogue, const std::vector<std::string>& excused,
+                                    const char* strictness) {
+  LoadReport report{source_};
+  const std::set<std::string> left_out(excused.begin(), excused.end());
+  const auto take = [&](const ModelTensor& tensor) {
+    std::optional<Stored> found;
+    for (const std::string& name : tensor.names) {
+      auto node = catalogue.extract(name);
+      if (node && !found) found = std::move(node.mapped());
+    }
+    if (!found && !left_out.contains(tensor.name())) report.missing.push_back(tensor.name());
+    return found;
+  };
+  for (const zero::Parameter& parameter : core_.shards->parameters()) {
+    const std::optional<Stored> stored = take(core_.inventory->parameters()[parameter.index]);
+    if (!stored) continue;
+    stream(parameter, &*stored, [&parameter](Range part, const at::Tensor& values) {
+      // A weight that does not train gets no master from this.
+      const bool exact = parameter.tensor.requires_grad() || parameter.updated;
+      parameter.unit->write_values(part, exact ? values : values.to(parameter.unit->plan().dtype));
+    });
+    later([&parameter] { parameter.tensor.unsafeGetTensorImpl()->bump_version(); });
+  }
+  for (const ModelTensor& buffer : core_.inventory->buffers()) {
+    const std::optional<Stored> stored = take(buffer);
+    if (!stored) continue;
+    require_shape(buffer.name(), *stored, buffer.tensor.sizes());
+    stored->verify({0, stored->shape.numel()});
+    later([&buffer, stored] { buffer.tensor.detach().copy_(stored->whole()); });
+  }
+  for (const auto& entry : catalogue) report.unexpected.push_back(entry.first);
+  if (strictness == nullptr || (report.missing.empty() && report.unexpected.empty())) return report;
+  refuse(c10::str("does not fit the model: of the model's tensors it lacks ",
+                  sample_of(report.missing), ", and of its own the model lacks ",
+                  sample_of(report.unexpected)),
+         c10::str("set ", strictness, " to false to load the rest"));
+}
+
+void Restoration::carry_out() {
+  core_.sequencer().meet("the end of the checks");
+  const std::string earlier = std::exchange(
+      core_.broken, "an earlier load failed part of the way; load a checkpoint again");
+  core_.store->drain();
+  for (const std::function<void()>& change : changes_) change();
+  core_.store->finish();
+  core_.sequencer().lockstep("the loaded weights", [&] {
+    for (zero::Unit& unit : core_.shards->units()) core_.shards->publish(unit);
+  });
+  core_.broken = earlier;
+}
+
+}  // namespace tessera::checkpoints

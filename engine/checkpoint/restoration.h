@@ -1,0 +1,48 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "engine/checkpoint/reader.h"
+#include "engine/core.h"
+
+namespace tessera::checkpoints {
+
+/// The changes that a load will make to an engine. Planning one verifies the bytes that it needs
+/// and changes nothing, so whatever is refused leaves the engine as it was.
+class Restoration {
+ public:
+  using Write = std::function<void(Range, const at::Tensor&)>;
+
+  Restoration(EngineCore& core, fs::path source) : core_(core), source_(std::move(source)) {}
+
+  EngineCore& core() const { return core_; }
+  [[noreturn]] void refuse(const std::string& cause, std::string_view remedy) const;
+
+  void later(std::function<void()> change) { changes_.push_back(std::move(change)); }
+  /// Plans to stream this rank's owned part of `stored` to `write`, or zeros if that is null.
+  void stream(const zero::Parameter& parameter, const Stored* stored, Write write);
+  /// The same into an array of the parameter's unit.
+  void stream_into(const zero::Parameter& parameter, const Stored* stored,
+                   const std::function<offload::Array&()>& array);
+  /// Plans to load the parameters and buffers that `catalogue` has, and reports the others but the
+  /// `excused`. If `strictness` names an option, any other is refused with that as the way out.
+  LoadReport match_model(Catalogue catalogue, const std::vector<std::string>& excused,
+                         const char* strictness);
+
+  /// For the body of a call. Makes the changes once every rank has planned its own.
+  void carry_out();
+
+ private:
+  void require_shape(const std::string& name, const Stored& stored, at::IntArrayRef sizes) const;
+
+  EngineCore& core_;
+  fs::path source_;
+  std::vector<std::function<void()>> changes_;
+};
+
+/// Verified.
+at::Tensor read_whole(const Stored& stored);
+
+}  // namespace tessera::checkpoints

@@ -1,0 +1,201 @@
+#include <ATen/Context.h>
+
+#include "engine/checkpoint/optimizer_state.h"
+#include "engine/files/tensors.h"
+#include "offload/host/limits.h"
+#include "tessera/error.h"
+#include "zero/comm/message.h"
+
+namespace tessera {
+namespace {
+
+using checkpoints::Draft;
+using checkpoints::Json;
+using offload::Range;
+
+/// Saves talk under a tag of their own, one for each engine, since they may run beside training.
+constexpr int kFirstSaveLane = 1000;
+
+void draft_parameters(Draft& draft, EngineCore& core, bool exclude_frozen) {
+  Json& list = draft.common["parameters"] = Json::array();
+  for (const zero::Parameter& parameter : core.shards->parameters()) {
+    const bool trains = parameter.tensor.requires_grad();
+    Json& entry =
+        list.emplace_back(Json{{"names", core.inventory->parameters()[parameter.index].names}});
+    if (parameter.updated) entry["updated"] = true;
+    if (trains != core.trained_at_first[parameter.index]) entry["trains"] = trains;
+    if (const auto thaw = core.freezer->thaws().find(parameter.index);
+        thaw != core.freezer->thaws().end()) {
+      entry["thaws_at"] = thaw->second;
+    }
+    if (exclude_frozen && !trains && !parameter.updated) {
+      entry["excluded"] = true;
+      continue;
+    }
+    zero::Unit& unit = *parameter.unit;
+    const std::string name = checkpoints::kWeights + parameter.name;
+    if (!unit.has_masters()) {
+      add_shard(draft, name, parameter, unit.weights());
+      continue;
+    }
+    add_part(draft, name, parameter, at::kFloat,
+             [&unit](Range part) { return unit.read_values(part, at::kCPU); });
+  }
+}
+
+/// A rank writes a buffer only where its own differs from rank 0's.
+void draft_buffers(Draft& draft, EngineCore& core) {
+  Json& list = draft.common["buffers"] = Json::array();
+  std::vector<std::string> sums;
+  for (const ModelTensor& buffer : core.inventory->buffers()) {
+    if (buffer.tensor.layout() != at::kStrided) {
+      throw UsageError("the buffer \"" + buffer.name() +
+                       "\" is sparse, which a checkpoint cannot " +
+                       "hold; keep it as a plain member instead of registering it");
+    }
+    list.push_back({{"names", buffer.names}});
+    sums.push_back(
+        checkpoints::checksum(files::bytes_of(buffer.tensor.detach().cpu().contiguous())));
+  }
+  std::vector<std::string> first;
+  zero::unpack(core.sequencer().meet("the buffers", zero::pack(sums))[0], first);
+  const int rank = core.ranks.rank();
+  for (size_t i = 0; i < sums.size(); ++i) {
+    if (rank != 0 && sums[i] == first[i]) continue;
+    const ModelTensor& buffer = core.inventory->buffers()[i];
+    draft.entries.push_back(checkpoints::whole_entry(
+        (rank == 0 ? "" : checkpoints::rank_prefix(rank)) + checkpoints::kBuffers + buffer.name(),
+        buffer.tensor));
+  }
+}
+
+void draft_window(Draft& draft, EngineCore& core) {
+  if (core.window->empty()) return;
+  const std::vector<bool> used =
+      core.reducer->complete(core.sequencer().meet("the open window", core.reducer->ballot()));
+  core.store->finish();
+  const Window::Progress& progress = core.window->progress;
+  draft.common["window"] = {{"micro_steps", progress.micro_steps},
+                            {"awaits_step", progress.awaits_step},
+                            {"closing", progress.closing},
+                            {"total", progress.total},
+                            {"unit", progress.unit}};
+  draft.own["window"] = {{"counted", progress.counted}, {"contributed", core.contributed}};
+  for (const zero::Parameter& parameter : core.shards->parameters()) {
+    if (!used[parameter.index]) continue;
+    add_shard(draft, checkpoints::kGradients + parameter.name, parameter,
+              parameter.unit->gradients());
+  }
+}
+
+void draft_run(Draft& draft, EngineCore& core) {
+  const Counters& counters = core.counters;
+  draft.common["counters"] = {
+      {"global_steps", counters.global_steps},         {"global_samples", counters.global_samples},
+      {"micro_steps", counters.micro_steps},           {"skipped_steps", counters.skipped_steps},
+      {"skipped_in_a_row", counters.skipped_in_a_row}, {"last_applied", counters.last_applied}};
+  const config::BatchSettings& batch = core.window->batch();
+  draft.common["batch"] = {{"global", batch.global},
+                           {"micro", batch.micro},
+                           {"accumulation", batch.accumulation},
+                           {"changed", batch.global != core.settings().batch.global ||
+                                           batch.micro != core.settings().batch.micro}};
+  const LossScaler::State& scaler = core.scaler->state;
+  draft.common["loss_scale"] = {{"dynamic", core.settings().precision.loss_scale.dynamic},
+                                {"scale", scaler.scale},
+                                {"credit", scaler.credit},
+                                {"clean_updates", scaler.clean_updates}};
+  const std::string own = checkpoints::rank_prefix(core.ranks.rank());
+  for (const at::Device device : core.random_devices()) {
+    const at::Generator generator = at::globalContext().defaultGenerator(device);
+    draft.entries.push_back(
+        checkpoints::whole_entry(c10::str(own, "random/", device.type()), generator.get_state()));
+  }
+  Json& states = draft.own["states"] = Json::object();
+  for (const auto& [name, stateful] : core.statefuls) {
+    Json& keys = states[name] = Json::array();
+    for (const auto& item : stateful.save()) {
+      if (!item.value().defined() || item.value().layout() != at::kStrided) {
+        throw UsageError("the state \"" + name + "\" saves \"" + item.key() +
+                         "\" undefined or sparse; save dense tensors only");
+      }
+      keys.push_back({item.key(), c10::str(own, "state/", draft.entries.size())});
+      draft.entries.push_back(checkpoints::whole_entry(keys.back()[1], item.value()));
+    }
+  }
+  Json& averages = draft.common["averages"] = Json::array();
+  for (const auto& [name, held] : core.averages) {
+    const std::shared_ptr<Averages> arrays = held.lock();
+    if (!arrays) continue;
+    averages.push_back(name);
+    for (const zero::Parameter& parameter : core.shards->parameters()) {
+      add_shard(draft, checkpoints::ema_prefix(name) + parameter.name, parameter,
+                arrays->at(parameter.unit));
+    }
+  }
+}
+
+/// Whether every rank has room for a copy of its share, with as much again to spare.
+bool copy_fits(EngineCore& core, const Draft& draft) {
+  const bool fits = 2 * draft.bytes() * core.ranks.local_size() < offload::available_host_bytes();
+  return std::ranges::count(core.sequencer().meet("the room for a copy", fits ? "yes" : "no"),
+                            "no") == 0;
+}
+
+}  // namespace
+
+std::filesystem::path Engine::save_checkpoint(const std::filesystem::path& folder,
+                                              const SaveOptions& options) {
+  EngineCore& engine = core();
+  engine.require_between_calls("Engine::save_checkpoint");
+  engine.finish_saving();
+  const checkpoints::Destination destination{
+      std::filesystem::absolute(folder.empty() ? "." : folder),
+      options.tag.empty() ? c10::str("global_step", global_steps()) : options.tag,
+      options.save_latest, options.keep_last};
+  auto draft = std::make_shared<Draft>();
+  bool in_background = false;
+  engine.call_on_shards("save_checkpoint", [&] {
+    checkpoints::check_tag(destination.tag);
+    engine.require_sound_window();
+    engine.sequencer().meet(c10::str(options.asynchronous ? "an asynchronous" : "a", " save as \"",
+                                     destination.tag, "\""));
+    engine.optimizers->rescan();
+    engine.store->finish();
+    draft->common["client_state"] = options.client_state.to_json();
+    draft_parameters(*draft, engine, options.exclude_frozen_parameters);
+    draft_buffers(*draft, engine);
+    draft_window(*draft, engine);
+    draft_optimizers(*draft, engine);
+    draft_run(*draft, engine);
+    in_background = options.asynchronous && copy_fits(engine, *draft);
+    if (in_background) draft->detach();
+  });
+  if (options.asynchronous && !in_background) {
+    engine.log(LogLevel::notice,
+               "a copy of the checkpoint does not fit in host memory, so training "
+               "waits while it is written");
+  }
+  auto write = [draft = std::move(draft), destination, &mesh = engine.ranks.mesh(),
+                lane = kFirstSaveLane + static_cast<int>(engine.number)]() mutable {
+    checkpoints::write(*std::exchange(draft, nullptr), destination, mesh, lane);
+  };
+  if (in_background) {
+    engine.saving = std::async(std::launch::async, std::move(write));
+  } else {
+    write();
+  }
+  return folder / destination.tag;
+}
+
+void Engine::wait_for_checkpoint() { core().finish_saving(); }
+
+void Engine::register_state(const std::string& name, Stateful state) {
+  if (!state.save || !state.load) {
+    throw UsageError("Engine::register_state: \"" + name +
+                     "\" needs both functions, save and load");
+  }
+  core().statefuls[name] = std::move(state);
+}
+
+}  // namespace tessera

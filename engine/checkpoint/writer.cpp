@@ -1,0 +1,156 @@
+#include "engine/checkpoint/writer.h"
+
+#include <ATen/ops/empty.h>
+
+#include "engine/files/json_file.h"
+#include "engine/files/safetensors.h"
+#include "engine/files/tensors.h"
+#include "tessera/error.h"
+#include "zero/comm/message.h"
+
+namespace tessera::checkpoints {
+namespace {
+
+int64_t bytes_per_element(const Entry& entry) {
+  return static_cast<int64_t>(c10::elementSize(entry.dtype));
+}
+
+std::vector<Range> chunks_of(const Entry& entry) {
+  return entry.range.chunks(kChunkBytes / bytes_per_element(entry));
+}
+
+/// Returns this rank's descriptions of its tensors.
+Json write_shard(const Draft& draft, const fs::path& path, int rank) {
+  std::vector<files::TensorInfo> infos;
+  infos.reserve(draft.entries.size());
+  for (const Entry& entry : draft.entries) {
+    infos.push_back({entry.name, files::name_of(entry.dtype, entry.name), {entry.range.size()}});
+  }
+  files::SafetensorsWriter writer(path, infos);
+  Json tensors = Json::object();
+  for (const Entry& entry : draft.entries) {
+    Json piece = {{"rank", rank},
+                  {"begin", entry.range.begin},
+                  {"end", entry.range.end},
+                  {"dtype", files::name_of(entry.dtype, entry.name)},
+                  {"checksums", Json::array()}};
+    for (const Range& chunk : chunks_of(entry)) {
+      const at::Tensor values = entry.read(chunk);
+      piece["checksums"].push_back(checksum(files::bytes_of(values)));
+      writer.append(files::bytes_of(values));
+    }
+    Json& tensor = tensors[entry.name];
+    tensor = {{"shape", entry.shape.sizes}, {"pieces", Json::array({std::move(piece)})}};
+    if (!entry.shape.order.empty()) tensor["order"] = entry.shape.order;
+  }
+  writer.finish();
+  return tensors;
+}
+
+void publish(Json manifest, const std::vector<std::string>& reports, const Destination& to,
+             int64_t sequence) {
+  const fs::path folder = to.root / to.tag;
+  Json tensors = Json::object();
+  for (size_t rank = 0; rank < reports.size(); ++rank) {
+    const fs::path shard = folder / shard_name(static_cast<int>(rank), sequence);
+    if (!fs::exists(shard)) {
+      files::refuse_file(shard, "was written by its rank, but rank 0 cannot see it",
+                         "save to one folder that all ranks share");
+    }
+    Json report = Json::parse(reports[rank]);
+    manifest["ranks"].push_back(std::move(report["own"]));
+    for (const auto& [name, tensor] : report["tensors"].items()) {
+      if (tensors.contains(name)) {
+        tensors[name]["pieces"].push_back(std::move(tensor["pieces"][0]));
+      } else {
+        tensors[name] = std::move(tensor);
+      }
+    }
+  }
+  manifest["format"] = "tessera checkpoint";
+  manifest["version"] = kVersion;
+  manifest["sequence"] = sequence;
+  manifest["tensors"] = std::move(tensors);
+  const std::string text = seal(manifest);
+  if (std::ssize(text) > files::kMaxJsonBytes) {
+    files::refuse_file(folder / kManifest, "would be too large to load", "save fewer tensors");
+  }
+  publish_text(folder / kManifest, text);
+  if (to.latest) publish_text(to.root / "latest", to.tag);
+}
+
+/// Runs `work` on every rank, and returns their results or throws the first failure on all.
+std::vector<std::string> together(zero::Mesh& mesh, int lane,
+                                  const std::function<std::string()>& work) {
+  std::string result;
+  std::string failure;
+  try {
+    result = work();
+  } catch (const c10::Error& error) {
+    failure = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    failure = error.what();
+  }
+  std::vector<std::string> results = mesh.share(zero::pack(result, failure), lane);
+  for (size_t rank = 0; rank < results.size(); ++rank) {
+    zero::unpack(std::string(results[rank]), results[rank], failure);
+    if (failure.empty()) continue;
+    throw FileError(c10::str("the checkpoint was not saved, and earlier ones are intact; rank ",
+                             rank, ": ", failure));
+  }
+  return results;
+}
+
+}  // namespace
+
+Entry whole_entry(std::string name, const at::Tensor& tensor) {
+  const at::Tensor flat = tensor.detach().contiguous().view(-1);
+  return {std::move(name),
+          {tensor.sizes().vec()},
+          {0, flat.numel()},
+          flat.scalar_type(),
+          [flat](Range part) { return flat.slice(0, part.begin, part.end).cpu(); }};
+}
+
+int64_t Draft::bytes() const {
+  int64_t total = 0;
+  for (const Entry& entry : entries) total += entry.range.size() * bytes_per_element(entry);
+  return total;
+}
+
+void Draft::detach() {
+  for (Entry& entry : entries) {
+    const auto cut = [copy = at::empty({entry.range.size()}, entry.dtype),
+                      first = entry.range.begin](Range part) {
+      return copy.narrow(0, part.begin - first, part.size());
+    };
+    for (const Range& chunk : chunks_of(entry)) cut(chunk).copy_(entry.read(chunk));
+    entry.read = cut;
+  }
+}
+
+void write(const Draft& draft, const Destination& to, zero::Mesh& mesh, int lane) {
+  const bool leads = mesh.rank() == 0;
+  const int64_t sequence = std::stoll(together(
+      mesh, lane, [&] { return leads ? std::to_string(open_tag(to.root, to.tag)) : ""; })[0]);
+  try {
+    const std::vector<std::string> reports = together(mesh, lane, [&] {
+      const fs::path folder = to.root / to.tag;
+      if (!leads) files::create_folder(folder);
+      const Json tensors =
+          write_shard(draft, folder / shard_name(mesh.rank(), sequence), mesh.rank());
+      return Json{{"own", draft.own}, {"tensors", tensors}}.dump();
+    });
+    together(mesh, lane, [&] {
+      if (!leads) return "";
+      publish(draft.common, reports, to, sequence);
+      tidy(to.root, to.keep_last);
+      return "";
+    });
+  } catch (const FileError&) {
+    if (leads) tidy(to.root, 0);  // A full disk should not stay full.
+    throw;
+  }
+}
+
+}  // namespace tessera::checkpoints

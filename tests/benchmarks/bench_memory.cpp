@@ -1,0 +1,63 @@
+// Each rank's peak resident memory, construction included, against the plan's bytes per parameter.
+
+#include "offload/host/limits.h"
+#include "tests/benchmarks/job.h"
+
+namespace tessera::bench {
+namespace {
+
+bool measure(const std::string& gpt, int stage) {
+  const World world = World::from_environment();
+  // The idle process has run a tiny model, so that LibTorch's code is resident.
+  Job("gpt:layers=1,width=64,heads=2", stage).train(1);
+  const auto idle = static_cast<double>(offload::resident_bytes());
+  const auto peak = [&] {
+    return world.all_reduce(static_cast<double>(offload::peak_resident_bytes()) - idle,
+                            ReduceOp::max);
+  };
+
+  // With accumulation, stage 1 holds whole gradients, as its plan says.
+  Job job(gpt, stage, /*accumulation=*/2);
+  job.forward();
+  const double early = peak();
+  job.train(3);
+  const double resident = peak();
+
+  const auto parameters = static_cast<double>(job.spec.parameter_count());
+  const auto share = [&](int sharded_from) {
+    return stage >= sharded_from ? 1.0 / world.size() : 1.0;
+  };
+  const double planned = parameters * (8 * share(1) + 4 * share(2) + 4 * share(3));
+  const MemoryReport memory = job.engine.memory();
+  const double buffers =
+      world.all_reduce(static_cast<double>(memory.of(MemoryKind::buffers).peak_bytes +
+                                           memory.of(MemoryKind::gathered_weights).peak_bytes),
+                       ReduceOp::max);
+  if (world.rank() == 0) {
+    std::printf(
+        "stage %d, %d ranks, %.0fM parameters: %.0f MiB resident, %.0f planned, %.0f of buffers\n",
+        stage, world.size(), parameters / 1e6, resident / kMiB, planned / kMiB, buffers / kMiB);
+  }
+  bool holds = report(world, "resident / (planned + buffers), activations not allowed for",
+                      resident / (planned + buffers), "<=", 1.1);
+  holds &= report(world, "buffers / unsharded state", buffers / (16 * parameters), "<=", 0.1);
+  if (stage == 3) {
+    holds &= report(world, "peak up to the first backward / whole fp32 weights",
+                    early / (4 * parameters), "<=", 0.4);
+  }
+  return holds;
+}
+
+}  // namespace
+}  // namespace tessera::bench
+
+int main(int argc, char** argv) {
+  using namespace tessera::bench;
+  if (is_rank() && argc == 3) return measure(argv[1], std::stoi(argv[2])) ? 0 : 1;
+  bool holds = true;
+  for (const char* stage : {"0", "1", "2"}) {
+    holds &= run_ranks(2, {"gpt:layers=10,width=896,heads=14,vocab=8192", stage});
+  }
+  holds &= run_ranks(4, {"gpt:layers=23,width=1024,heads=16,vocab=12288", "3"});
+  return holds ? 0 : 1;
+}

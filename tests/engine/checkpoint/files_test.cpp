@@ -1,0 +1,237 @@
+#include <sys/resource.h>
+
+#include <csignal>
+#include <fstream>
+
+#include "engine/files/weight_files.h"
+#include "tests/engine/harness/reference.h"
+
+namespace tessera::testing {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string text_of(const fs::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+/// Lets rank 0 alone change files.
+void on_rank_0(const std::function<void()>& change) {
+  World::from_environment().barrier();
+  if (rank() == 0) change();
+  World::from_environment().barrier();
+}
+
+void rewrite(const fs::path& path, const std::string& text) {
+  on_rank_0([&] { std::ofstream(path, std::ios::binary) << text; });
+}
+
+std::set<std::string> names_in(const fs::path& folder) {
+  std::set<std::string> names;
+  for (const auto& entry : fs::directory_iterator(folder)) names.insert(entry.path().filename());
+  World::from_environment().barrier();
+  return names;
+}
+
+class Files : public ::testing::Test {
+ protected:
+  TemporaryFolder folder = TemporaryFolder::shared();
+  const fs::path root = folder.path() / "checkpoints";
+  std::shared_ptr<Oddities> model = seeded<Oddities>(0);
+  Engine engine = Mode{.stage = 3}.engine(model);
+};
+
+// F39
+TEST_F(Files, ThatAreDamagedOrMissingAreNamedBeforeAnythingChanges) {
+  train(engine, *model, 1);
+  const fs::path saved = engine.save_checkpoint(root);
+  train(engine, *model, 1);
+  const StateDict before = engine.state_dict();
+  const auto expect_refused = [&](const fs::path& file, const std::string& cause) {
+    EXPECT_THAT(refusal<Error>([&] { engine.load_checkpoint(root); }),
+                AllOf(HasSubstr(file.filename()), HasSubstr(cause)));
+    EXPECT_TRUE(identical(engine.state_dict(), before));
+    EXPECT_EQ(engine.global_steps(), 2);
+  };
+  const fs::path shard = saved / c10::str("rank", world_size() - 1, ".save1.safetensors");
+  const std::string bytes = text_of(shard);
+  for (const size_t place : {bytes.size() / 2, bytes.size() - 1}) {
+    std::string flipped = bytes;
+    flipped[place] ^= 1;
+    rewrite(shard, flipped);
+    expect_refused(shard, "is damaged in");
+  }
+  rewrite(shard, bytes.substr(0, bytes.size() - 1));
+  expect_refused(shard, "bytes");
+  on_rank_0([&] { fs::remove(shard); });
+  expect_refused(shard, "No such file");
+  rewrite(folder.path() / "elsewhere", bytes);
+  on_rank_0([&] { fs::create_symlink(folder.path() / "elsewhere", shard); });
+  expect_refused(shard, "a link out of");
+  on_rank_0([&] { fs::rename(folder.path() / "elsewhere", shard); });
+
+  const fs::path manifest = saved / "manifest.json";
+  const std::string text = text_of(manifest);
+  const auto replaced = [&](const std::string& from, const std::string& to) {
+    return std::string(text).replace(text.find(from), from.size(), to);
+  };
+  rewrite(manifest, replaced("\"global_steps\":1", "\"global_steps\":7"));
+  expect_refused(manifest, "does not match its checksum");
+  rewrite(manifest, replaced("\"version\":1", "\"version\":2"));
+  expect_refused(manifest, "format version 2, and this release reads up to 1");
+  rewrite(manifest, "{}");
+  expect_refused(manifest, "is not a manifest");
+  rewrite(manifest, replaced("}\n", "}\r\n"));
+  rewrite(root / "latest", "../checkpoints/global_step1");
+  expect_refused("latest", "is no tag");
+  rewrite(root / "latest", "\xef\xbb\xbfglobal_step1\r\n");
+  EXPECT_EQ(engine.load_checkpoint(root)->path, saved);
+  EXPECT_EQ(engine.global_steps(), 1);
+}
+
+TEST_F(Files, AreKeptToTheLastFewAndNeverTouchOthers) {
+  EXPECT_FALSE(engine.load_checkpoint(root));
+  engine.save_checkpoint(root, {.tag = "z"});
+  rewrite(root / "z" / "notes.txt", "mine");
+  for (const char* tag : {"b", "a", "b"})
+    engine.save_checkpoint(root, {.tag = tag, .keep_last = 2});
+  EXPECT_THAT(names_in(root), ElementsAre("a", "b", "latest", "z"));
+  EXPECT_THAT(names_in(root / "z"), ElementsAre("notes.txt"));
+  EXPECT_EQ(names_in(root / "b").size(), world_size() + 1);
+  engine.save_checkpoint(root, {.tag = "c", .save_latest = false, .keep_last = 1});
+  EXPECT_THAT(names_in(root), ElementsAre("b", "c", "latest", "z"));
+  EXPECT_EQ(engine.load_checkpoint(root)->path, root / "b");
+  EXPECT_THAT(refusal([&] { engine.save_checkpoint(root, {.tag = "../x"}); }),
+              HasSubstr("no plain name"));
+  EXPECT_THAT(refusal<FileError>([&] { engine.load_checkpoint(root, {.tag = "a"}); }),
+              HasSubstr("a/manifest.json"));
+}
+
+TEST_F(Files, SurviveAFullDiskOnOneRankWhoseFailureReachesEveryCaller) {
+  engine.save_checkpoint(root, {.tag = "same"});
+  train(engine, *model, 1);
+  rlimit limit{};
+  getrlimit(RLIMIT_FSIZE, &limit);
+  const rlimit full{20'000, limit.rlim_max};
+  const auto handler = signal(SIGXFSZ, SIG_IGN);
+  if (rank() == world_size() - 1) setrlimit(RLIMIT_FSIZE, &full);
+  const std::string at_once =
+      refusal<FileError>([&] { engine.save_checkpoint(root, {.tag = "same"}); });
+  engine.save_checkpoint(root, {.tag = "same", .asynchronous = true});
+  const std::string later = refusal<FileError>([&] { engine.wait_for_checkpoint(); });
+  setrlimit(RLIMIT_FSIZE, &limit);
+  signal(SIGXFSZ, handler);
+  for (const std::string& message : {at_once, later}) {
+    EXPECT_THAT(message, AllOf(HasSubstr("earlier ones are intact"), HasSubstr(".safetensors")));
+  }
+  engine.load_checkpoint(root);
+  EXPECT_TRUE(same_weights(engine.state_dict(), *seeded<Oddities>(0), 0));
+  EXPECT_EQ(names_in(root / "same").size(), world_size() + 1);
+}
+
+// F44
+TEST_F(Files, AreSavedByEveryRankOrByNone) {
+  NEEDS_RANKS(> 1);
+  const std::string message = refusal<PeerError>([&] {
+    if (rank() == 0) engine.save_checkpoint(root);
+    train(engine, *model, 1);
+  });
+  EXPECT_THAT(message, AllOf(HasSubstr("rank 0 is at Engine::save_checkpoint"),
+                             HasSubstr("every rank must make")));
+  EXPECT_THAT(
+      refusal<PeerError>([&] { engine.save_checkpoint(root, {.tag = c10::str("r", rank())}); }),
+      HasSubstr("\"r1\""));
+}
+
+// F40
+TEST_F(Files, HoldEveryTensorWholeAndSoDoTheirExports) {
+  train(engine, *model, 2);
+  const StateDict weights = engine.state_dict();
+  engine.save_checkpoint(root);
+  engine.save_16bit_model(folder.path() / "live");
+  engine.save_16bit_model(folder.path() / "narrow.safetensors", at::kBFloat16);
+  on_rank_0([&] { export_weights(root, folder.path() / "export.safetensors"); });
+  EXPECT_EQ(files::WeightFiles(folder.path() / "narrow.safetensors").find("frozen.weight")->dtype,
+            "BF16");
+  for (const char* source :
+       {"checkpoints", "checkpoints/global_step2", "live", "export.safetensors"}) {
+    for_each({.stages = {1, 3}}, [&](const Mode& mode) {
+      Engine other = mode.engine(seeded<Oddities>(1));
+      other.load_weights(folder.path() / source);
+      EXPECT_TRUE(identical(other.state_dict(), weights)) << source;
+      EXPECT_EQ(other.global_steps(), 0);
+    });
+  }
+}
+
+TEST_F(Files, CanLeaveOutFrozenWeightsButNotThoseThatHaveTrained) {
+  train(engine, *model, 1);
+  engine.freeze({"wide"});
+  engine.save_checkpoint(root, {.exclude_frozen_parameters = true});
+  const auto other = seeded<Oddities>(1);
+  Engine resumed = Mode().engine(other);
+  EXPECT_TRUE(resumed.load_checkpoint(root)->missing.empty());
+  EXPECT_TRUE(near(other->frozen->weight, seeded<Oddities>(1)->frozen->weight, 0));
+  EXPECT_TRUE(near(other->wide->weight, engine.get_parameter("wide.weight"), 0));
+  on_rank_0([&] {
+    EXPECT_THAT(export_weights(root, folder.path() / "w.safetensors"),
+                ElementsAre("frozen.weight", "frozen.bias"));
+  });
+}
+
+TEST_F(Files, LoadInPartWhereTheRunHasChanged) {
+  train(engine, *model, 2);
+  engine.save_checkpoint(root);
+  Log log;
+  Engine sgd = Mode().engine(seeded<Oddities>(1), {"optimizer={type: 'SGD', params: {lr: 0.5}}"});
+  EXPECT_THAT(refusal<FileError>([&] { sgd.load_checkpoint(root); }),
+              HasSubstr("set load_optimizer_states to false"));
+  sgd.load_checkpoint(root, {.load_module_only = true});
+  EXPECT_EQ(sgd.global_steps(), 0);
+  sgd.load_checkpoint(root, {.load_optimizer_states = false, .load_lr_scheduler_states = false});
+  EXPECT_EQ(sgd.global_steps(), 2);
+  EXPECT_THAT(sgd.get_lr(), ElementsAre(0.5));
+  EXPECT_TRUE(identical(sgd.state_dict(), engine.state_dict()));
+
+  const auto grown = seeded<Oddities>(1);
+  grown->register_parameter("extra", at::ones({3}));
+  Engine faster = Mode{.stage = 2}.engine(grown, {"optimizer.params.lr=0.1"}, {.log = log.sink()});
+  EXPECT_THAT(refusal<FileError>([&] { faster.load_checkpoint(root); }),
+              HasSubstr("lacks 1 ('extra')"));
+  EXPECT_THAT(faster.load_checkpoint(root, {.load_module_strict = false})->missing,
+              ElementsAre("extra"));
+  EXPECT_THAT(log.text, HasSubstr("takes the checkpoint's rates"));
+  EXPECT_TRUE(identical(faster.get_optimizer_state("transposed"),
+                        engine.get_optimizer_state("transposed")));
+}
+
+TEST(APretrainedTrunk, GoesInFrozenUnderANewHead) {
+  const TemporaryFolder folder = TemporaryFolder::shared();
+  const std::vector<int64_t> widths{1100, 1000, 3};
+  Mode().engine(seeded<Mlp>(3, widths)).save_16bit_model(folder.path());
+  for_each({.stages = {1, 3}, .dtypes = {at::kBFloat16}}, [&](const Mode& mode) {
+    const auto model = build_deferred([] {
+      auto net = std::make_shared<torch::nn::Module>();
+      net->register_module("trunk", torch::nn::Linear(1100, 1000));
+      net->register_module("head", torch::nn::Linear(1000, 2));
+      return net;
+    });
+    Engine engine = mode.engine(model, {"tessera.freeze=[{match: ['trunk']}]"});
+    EXPECT_THAT(
+        refusal<FileError>([&] {
+          engine.load_weights(folder.path(), {.strict = false, .prefixes = {{"1.", "head."}}});
+        }),
+        HasSubstr("\"head.weight\" in the shape [3, 1000] and the model in [2, 1000]"));
+    const LoadReport report =
+        engine.load_weights(folder.path(), {.strict = false, .prefixes = {{"0.", "trunk."}}});
+    EXPECT_THAT(report.missing, ElementsAre("head.weight", "head.bias"));
+    EXPECT_THAT(report.unexpected, ElementsAre("1.bias", "1.weight"));
+    EXPECT_TRUE(near(engine.get_parameter("trunk.weight"),
+                     seeded<Mlp>(3, widths)->layers[0]->weight.to(at::kBFloat16), 0));
+    EXPECT_EQ(engine.memory().of(MemoryKind::masters).bytes, 0);
+  });
+}
+
+}  // namespace
+}  // namespace tessera::testing

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstring>
+#include <thread>
+
+#include "tests/engine/harness/reference.h"
+
+// Ranks as forks of the test's process, which start in milliseconds. That process must never use
+// LibTorch itself, whose threads a fork would lack.
+namespace tessera::testing {
+
+/// A `T` that forks share with their parent.
+template <class T>
+std::shared_ptr<T> shared_with_forks() {
+  void* memory =
+      mmap(nullptr, sizeof(T), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  return {new (memory) T(), [](T* value) { munmap(value, sizeof(T)); }};
+}
+
+class Forks {
+ public:
+  /// How a rank ends when it loses another.
+  static constexpr int kLostAPeer = 3;
+
+  Forks(int ranks, const std::function<void(const World&)>& body) {
+    std::fflush(nullptr);
+    for (int rank = 0; rank < ranks; ++rank) {
+      if (processes_.emplace_back(fork()) == 0) _exit(run(rank, ranks, body));
+    }
+  }
+
+  void kill_rank(int rank) const { kill(processes_.at(rank), SIGKILL); }
+
+  /// Each rank's exit status, or 128 plus its signal.
+  std::vector<int> wait() const {
+    std::vector<int> statuses;
+    for (const pid_t process : processes_) {
+      int status = 0;
+      waitpid(process, &status, 0);
+      statuses.push_back(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
+    }
+    return statuses;
+  }
+
+ private:
+  struct Mailbox {
+    std::array<char, 4096> bytes;
+    std::atomic<bool> full;
+  };
+
+  int run(int rank, int ranks, const std::function<void(const World&)>& body) const {
+    constexpr unsigned kSecondsAllowed = 120;
+    alarm(kSecondsAllowed);
+    setenv("MASTER_ADDR", "127.0.0.1", 1);
+    at::set_num_threads(1);
+    const auto broadcast = [&](void* data, size_t size) {
+      if (rank == 0) std::memcpy(mailbox_->bytes.data(), data, size);
+      if (rank == 0) mailbox_->full = true;
+      while (!mailbox_->full) std::this_thread::yield();
+      std::memcpy(data, mailbox_->bytes.data(), size);
+    };
+    int status = 0;
+    try {
+      body(World::from_broadcast(rank, ranks, broadcast));
+    } catch (const PeerError&) {
+      status = kLostAPeer;
+    } catch (const std::exception& error) {
+      ADD_FAILURE() << error.what();
+    }
+    std::fflush(nullptr);
+    return ::testing::Test::HasFailure() ? 1 : status;
+  }
+
+  std::shared_ptr<Mailbox> mailbox_ = shared_with_forks<Mailbox>();
+  std::vector<pid_t> processes_;
+};
+
+}  // namespace tessera::testing
