@@ -121,6 +121,7 @@ void EngineCore::drop_gradients() {
 
 void EngineCore::hand_back() {
   sequencer().call({.name = "Engine::destroy"}, [&](const zero::Ballots& /*ballots*/) {
+    finish_saving();
     adopt_moved();
     gatherer->release_all();
     sequencer().lockstep("the end of training", [&] { store->drain(); });

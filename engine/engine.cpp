@@ -38,7 +38,6 @@ EngineCore& Engine::core() const {
 
 void Engine::destroy() {
   core().require_between_calls("Engine::destroy");
-  core().finish_saving();
   core().hand_back();
   core_.reset();
 }

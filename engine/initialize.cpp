@@ -117,6 +117,8 @@ void open_store(EngineCore& core, const zero::Plan& plan, const EngineOptions& o
     store.spans = [&trace](const offload::Span& span) { trace.add(span); };
   }
   core.store.emplace(std::move(store));
+  core.store->ledger().count(MemoryKind::buffers, MemoryTier::host,
+                             core.ranks.mesh().buffer_bytes());
 }
 
 /// Reads and checks all that it can without changing the model.

@@ -40,6 +40,7 @@ class Window {
   bool at_boundary() const;
   void close() { progress.closing = true; }
   bool closing() const { return progress.closing; }
+  std::optional<bool> forced_boundary() const { return forced_; }
   void force_boundary(std::optional<bool> boundary) { forced_ = boundary; }
 
   bool empty() const { return !progress.started; }

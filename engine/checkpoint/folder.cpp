@@ -1,5 +1,9 @@
 #include "engine/checkpoint/folder.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <charconv>
 #include <map>
@@ -11,6 +15,7 @@
 namespace tessera::checkpoints {
 namespace {
 
+constexpr const char* kUnfinished = "tessera-unfinished";
 constexpr size_t kLongestTag = 200;
 constexpr int64_t kLongestLatest = 4096;
 
@@ -47,45 +52,39 @@ std::optional<int64_t> sequence_of(const fs::path& file) {
   return sequence;
 }
 
-/// Which save a folder's manifest publishes: 0 for no manifest, and nothing if it cannot be told.
-std::optional<int64_t> published(const fs::path& folder, const std::vector<int64_t>& sequences) {
+/// A folder's manifest: null if it has none, and nothing if it cannot be trusted.
+std::optional<Json> manifest_in(const fs::path& folder) {
   std::error_code error;
-  if (!fs::exists(folder / kManifest, error))
-    return error ? std::nullopt : std::optional<int64_t>(0);
-  if (std::ranges::count(sequences, sequences.front()) == std::ssize(sequences)) {
-    return sequences.front();
-  }
+  if (!fs::exists(folder / kManifest, error) && !error) return Json();
   try {
     const files::InputFile file(folder / kManifest);
     if (!is_sealed(file.read_text(0, std::min(file.size(), files::kMaxJsonBytes)))) return {};
-    return files::read_json_object(file, 0, file.size()).at("sequence").get<int64_t>();
-  } catch (const std::exception&) {
+    return files::read_json_object(file, 0, file.size());
+  } catch (const FileError&) {
     return {};
   }
 }
 
-void remove_shards_but(const fs::path& folder, int64_t kept) {
+/// In a folder that is marked unfinished, removes what its manifest does not name, and the mark.
+void finish(const fs::path& folder) {
   std::error_code ignored;  // What stays is tried again after the next save.
+  if (!fs::exists(folder / kUnfinished, ignored) || fs::is_symlink(folder, ignored)) return;
+  const std::optional<Json> manifest = manifest_in(folder);
+  if (!manifest) return;
+  const int64_t kept = manifest->is_null() ? 0 : manifest->value("sequence", int64_t{0});
   for (const fs::path& file : children(folder)) {
     const std::optional<int64_t> sequence = sequence_of(file);
     if ((sequence && sequence != kept) || file.filename() == std::string(kManifest) + ".partial") {
       fs::remove(file, ignored);
     }
   }
+  fs::remove(folder / kUnfinished, ignored);
   if (kept == 0) fs::remove(folder, ignored);  // Only if it is empty.
 }
 
-/// The sequence numbers of the shards in each folder that has any.
-std::map<fs::path, std::vector<int64_t>> shards_in(const fs::path& root) {
-  std::map<fs::path, std::vector<int64_t>> folders;
-  for (const fs::path& folder : children(root)) {
-    std::error_code ignored;
-    if (fs::is_symlink(folder, ignored)) continue;
-    for (const fs::path& file : children(folder)) {
-      if (const auto sequence = sequence_of(file)) folders[folder].push_back(*sequence);
-    }
-  }
-  return folders;
+void mark_unfinished(const fs::path& folder) {
+  const files::Descriptor mark(
+      open((folder / kUnfinished).c_str(), O_CREAT | O_WRONLY | O_CLOEXEC | O_NOFOLLOW, 0666));
 }
 
 }  // namespace
@@ -125,10 +124,9 @@ void require_inside(const fs::path& folder, const fs::path& path) {
 
 std::optional<fs::path> find_checkpoint(const fs::path& path) {
   std::error_code ignored;
-  if (fs::exists(path / kManifest, ignored)) return path;
   const std::optional<std::string> tag =
       fs::is_directory(path, ignored) ? read_latest(path) : std::nullopt;
-  if (!tag) return {};
+  if (!tag) return fs::exists(path / kManifest, ignored) ? std::optional(path) : std::nullopt;
   require_inside(path, path / *tag);
   return path / *tag;
 }
@@ -139,14 +137,24 @@ std::string shard_name(int rank, int64_t sequence) {
 
 bool is_own_file(const fs::path& file) { return file.filename() == kManifest || sequence_of(file); }
 
+files::Descriptor lock_root(const fs::path& root) {
+  files::create_folder(root);
+  files::Descriptor folder(open(root.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // Some network file systems have no locks, and saving there must still work.
+  TEMP_FAILURE_RETRY(flock(folder.get(), LOCK_EX));
+  return folder;
+}
+
 int64_t open_tag(const fs::path& root, const std::string& tag) {
   int64_t last = 0;
-  for (const auto& [folder, sequences] : shards_in(root)) {
-    last = std::max(last, std::ranges::max(sequences));
+  for (const fs::path& folder : children(root)) {
+    for (const fs::path& file : children(folder))
+      last = std::max(last, sequence_of(file).value_or(0));
   }
   tidy(root, 0);
   files::create_folder(root / tag);
   require_inside(root, root / tag);
+  mark_unfinished(root / tag);
   return last + 1;
 }
 
@@ -157,19 +165,24 @@ void publish_text(const fs::path& path, const std::string& text) {
 }
 
 void tidy(const fs::path& root, int keep) {
-  std::multimap<int64_t, fs::path, std::greater<>> newest_first;
-  for (const auto& [folder, sequences] : shards_in(root)) {
-    const std::optional<int64_t> sequence = published(folder, sequences);
-    if (!sequence) continue;
-    remove_shards_but(folder, *sequence);
-    if (*sequence > 0) newest_first.emplace(*sequence, folder);
-  }
+  for (const fs::path& folder : children(root)) finish(folder);
   if (keep <= 0) return;
-  const std::optional<std::string> latest = read_latest(root);
+  std::multimap<int64_t, fs::path, std::greater<>> newest_first;
+  for (const fs::path& folder : children(root)) {
+    std::error_code ignored;
+    if (!fs::is_directory(fs::symlink_status(folder, ignored))) continue;
+    const Json manifest = manifest_in(folder).value_or(Json());
+    // A folder that was copied or renamed is the user's.
+    if (manifest.contains("latest_as") && manifest["latest_as"] == folder.filename().string()) {
+      newest_first.emplace(manifest.value("sequence", int64_t{0}), folder);
+    }
+  }
   for (const auto& [sequence, folder] : newest_first) {
-    std::error_code error;
-    if (keep-- > 0 || folder.filename() == latest) continue;
-    if (fs::remove(folder / kManifest, error)) remove_shards_but(folder, 0);
+    if (keep-- > 0 || folder.filename() == read_latest(root)) continue;
+    std::error_code ignored;
+    mark_unfinished(folder);
+    fs::remove(folder / kManifest, ignored);
+    finish(folder);
   }
 }
 

@@ -5,10 +5,13 @@
 #include <optional>
 #include <string>
 
+#include "engine/files/file.h"
+
 // Note [Publishing]
 // A checkpoint is whatever its manifest names. Each save writes files under a new sequence number,
 // syncs them, and renames the manifest into place, so an older checkpoint of the same tag is whole
-// until that moment. Only then are `latest` replaced and older files removed.
+// until that moment. Only then are `latest` replaced and older files removed. Files are removed
+// only from a folder that a save has marked as unfinished, never from one that the user has made.
 namespace tessera::checkpoints {
 
 namespace fs = std::filesystem;
@@ -30,6 +33,9 @@ std::string shard_name(int rank, int64_t sequence);
 /// Whether its name is one that a checkpoint uses.
 bool is_own_file(const fs::path& file);
 
+/// Creates `root`. While the result lives, other saves to it wait.
+files::Descriptor lock_root(const fs::path& root);
+
 /// Creates the tag's folder, clears what killed saves have left, and returns a sequence number
 /// above all in `root`.
 int64_t open_tag(const fs::path& root, const std::string& tag);
@@ -37,8 +43,8 @@ int64_t open_tag(const fs::path& root, const std::string& tag);
 /// Replaces the file's text durably and at once.
 void publish_text(const fs::path& path, const std::string& text);
 
-/// Removes the files of a save that no manifest names and, unless `keep` is 0, all but that many of
-/// the newest checkpoints and the latest. It never touches a file of another name.
+/// Removes what unfinished saves have left and, unless `keep` is 0, all but that many of the
+/// checkpoints that were saved as the latest. It never touches a file of another name.
 void tidy(const fs::path& root, int keep);
 
 }  // namespace tessera::checkpoints

@@ -31,10 +31,20 @@ std::vector<std::string> excluded_from(const Reader& reader) {
 /// Takes over what the saved run froze or thawed after it began, and leaves the rest as it began.
 void plan_freezing(Restoration& restoration, const Reader& reader) {
   EngineCore& core = restoration.core();
+  bool told = false;
   for (const Json& entry : reader.manifest().at("parameters")) {
     const std::optional<size_t> index = core.inventory->look_up(entry.at("names").at(0));
     if (!index) continue;
     const bool trains = entry.value("trains", static_cast<bool>(core.trained_at_first[*index]));
+    const ModelTensor& parameter = core.inventory->parameters()[*index];
+    const bool now = parameter.tensor.requires_grad();
+    if (now != trains && now != core.trained_at_first[*index] && !std::exchange(told, true)) {
+      restoration.later([&core, name = parameter.name()] {
+        core.log(LogLevel::notice,
+                 "loading undoes the freezing or thawing of \"" + name +
+                     "\", as the saved run had not done it; to keep it, do it after loading");
+      });
+    }
     const int64_t thaws_at = entry.value("thaws_at", int64_t{-1});
     restoration.later([=, &core, updated = entry.value("updated", false)] {
       const std::array one{*index};
@@ -63,10 +73,15 @@ void plan_counters(Restoration& restoration, const Reader& reader) {
   }
   // Batch sizes come from the config, unless the saved run had changed them.
   const Json& batch = reader.manifest().at("batch");
-  if (!batch.at("changed")) return;
-  const bool same_ranks = reader.ranks() == core.ranks.size();
-  const int64_t micro = same_ranks ? batch.at("micro").get<int64_t>() : core.window->batch().micro;
-  restoration.later([&core, micro, global = batch.at("global").get<int64_t>()] {
+  const config::BatchSettings& configured = core.settings().batch;
+  const bool changed = batch.at("changed");
+  const bool same_micro = changed && reader.ranks() == core.ranks.size();
+  const int64_t micro = same_micro ? batch.at("micro").get<int64_t>() : configured.micro;
+  const int64_t global = changed ? batch.at("global").get<int64_t>() : configured.global;
+  std::optional<bool> forced;
+  if (batch.contains("forced_boundary")) forced = batch["forced_boundary"].get<bool>();
+  restoration.later([&core, micro, global, forced] {
+    core.window->force_boundary(forced);
     if (micro <= 0 || global % (micro * core.ranks.size()) != 0) {
       return core.log(LogLevel::warning,
                       c10::str("the saved run had changed its batch size to ", global,
@@ -84,7 +99,7 @@ void plan_window(Restoration& restoration, const Reader& reader) {
   const Json& manifest = reader.manifest();
   const Json& batch = manifest.at("batch");
   if (reader.ranks() != core.ranks.size() ||
-      (!batch.at("changed") && batch.at("accumulation") != core.window->batch().accumulation)) {
+      (!batch.at("changed") && batch.at("accumulation") != core.settings().batch.accumulation)) {
     restoration.refuse(c10::str("was saved inside an accumulation window of ",
                                 batch.at("accumulation").get<int64_t>(), " micro-batches on ",
                                 reader.ranks(), " ranks"),
@@ -227,7 +242,6 @@ std::optional<LoadReport> Engine::load_checkpoint(const std::filesystem::path& f
                                                   const LoadOptions& options) {
   EngineCore& engine = core();
   engine.require_between_calls("Engine::load_checkpoint");
-  engine.finish_saving();
   // A whole checkpoint repairs an engine that a failed step or load has left half changed.
   const bool repairs = !options.load_module_only && options.load_optimizer_states;
   const std::string damage = repairs ? std::exchange(engine.broken, "") : "";
@@ -236,11 +250,13 @@ std::optional<LoadReport> Engine::load_checkpoint(const std::filesystem::path& f
     if (!report && engine.broken.empty()) engine.broken = damage;
   });
   engine.call_on_shards("load_checkpoint", [&] {
+    engine.finish_saving();
     std::optional<std::filesystem::path> path = folder / options.tag;
     if (options.tag.empty()) {
       path = checkpoints::find_checkpoint(folder);
     } else {
       checkpoints::check_tag(options.tag);
+      checkpoints::require_inside(folder, *path);
     }
     std::optional<Reader> reader;
     if (path) reader.emplace(*path);
@@ -264,9 +280,9 @@ std::optional<LoadReport> Engine::load_checkpoint(const std::filesystem::path& f
 LoadReport Engine::load_weights(const std::filesystem::path& path, const WeightOptions& options) {
   EngineCore& engine = core();
   engine.require_between_calls("Engine::load_weights");
-  engine.finish_saving();
   LoadReport report;
   engine.call_on_shards("load_weights", [&] {
+    engine.finish_saving();
     const std::optional<std::filesystem::path> checkpoint = checkpoints::find_checkpoint(path);
     const Catalogue catalogue =
         checkpoint ? Reader(*checkpoint).model(0) : checkpoints::catalogue_of_files(path);

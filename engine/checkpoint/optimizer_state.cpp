@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "engine/checkpoint/archive.h"
 #include "engine/checkpoint/opaque_state.h"
 #include "tessera/error.h"
 
@@ -25,6 +26,30 @@ Json doubles_json(const std::vector<double>& values) {
   return list;
 }
 
+/// Null unless the options serialise themselves, and without tensors.
+Json describe_options(const optim::OptimizerOptions& options) {
+  torch::serialize::OutputArchive archive;
+  try {
+    options.serialize(archive);
+    return to_tree(archive, [](const std::string& /*path*/, const at::Tensor& /*tensor*/) -> Json {
+      TORCH_CHECK(false);
+    });
+  } catch (const c10::Error&) {
+    return {};  // LibTorch's base class throws.
+  }
+}
+
+/// All of them if they were saved by the same algorithm, and otherwise those that any has.
+void restore_options(optim::OptimizerOptions& options, const Json& group, bool same_algorithm) {
+  if (same_algorithm && !group.value("options", Json()).is_null()) {
+    torch::serialize::InputArchive archive;
+    from_tree(group["options"], {}, archive);
+    options.serialize(archive);
+  }
+  if (group.contains("weight_decay")) optim::set_decay(options, group["weight_decay"]);
+  if (same_algorithm && group.contains("momentum")) optim::set_momentum(options, group["momentum"]);
+}
+
 Json describe_groups(Managed& managed, const Scheduling::Progress& progress,
                      const Inventory& inventory) {
   Json groups = Json::array();
@@ -39,6 +64,7 @@ Json describe_groups(Managed& managed, const Scheduling::Progress& progress,
     if (const auto rate = optim::rate_of(group.options())) entry["lr"] = *rate;
     if (const auto decay = optim::decay_of(group.options())) entry["weight_decay"] = *decay;
     if (const auto momentum = optim::momentum_of(group.options())) entry["momentum"] = *momentum;
+    entry["options"] = describe_options(group.options());
     groups.push_back(std::move(entry));
   }
   return groups;
@@ -50,7 +76,7 @@ const Json& saved_entry(const Restoration& restoration, const Reader& reader,
   const Json& all = reader.manifest().at("optimizers");
   if (all.contains(managed.name())) return all[managed.name()];
   restoration.refuse("has nothing for " + optim::title(managed.name()),
-                     c10::str("set ", option, " to false to start it afresh"));
+                     c10::str("set ", option, " to false to load the rest"));
 }
 
 std::optional<double> optional_at(const Json& object, const char* key) {
@@ -73,31 +99,29 @@ void plan_schedule(Restoration& restoration, Managed& managed, const Json& saved
                                 .applied = schedule.at("applied"),
                                 .steps = schedule.at("steps")};
   for (const Json& metric : schedule.at("metrics")) progress.metrics.push_back(to_double(metric));
-  std::vector<std::pair<std::optional<double>, std::optional<double>>> others;
   std::vector<std::vector<size_t>> members(groups.size());
   for (const Json& group : groups) {
     for (const Json& name : group.at("parameters")) {
       if (const auto index = core.inventory->look_up(name))
-        members[others.size()].push_back(*index);
+        members[progress.groups.size()].push_back(*index);
     }
     progress.groups.push_back({group.at("base"), group.at("lr_mult")});
     progress.rates.push_back(optional_at(group, "lr"));
-    others.emplace_back(optional_at(group, "weight_decay"), optional_at(group, "momentum"));
   }
+  const bool same_algorithm = saved.at("algorithm") == algorithm_of(managed);
   const bool reconfigured =
       saved.at("first_hyperparameters") != Json(managed.first_hyperparameters());
   restoration.later([=, &managed, &core] {
     if (reconfigured) {
-      core.log(LogLevel::notice,
-               optim::title(managed.name()) + " is set up with other hyperparameters than in the " +
-                   "saved run, and takes the checkpoint's rates, decays and momenta; to keep its " +
-                   "own, set load_lr_scheduler_states to false");
+      core.log(LogLevel::notice, optim::title(managed.name()) +
+                                     " is set up with other hyperparameters than in the " +
+                                     "saved run, and takes the checkpoint's; to keep its " +
+                                     "own, set load_lr_scheduler_states to false");
     }
     managed.regroup(members, first_groups);
-    for (size_t group = 0; group < others.size(); ++group) {
-      optim::OptimizerOptions& options = managed.object()->param_groups()[group].options();
-      if (others[group].first) optim::set_decay(options, *others[group].first);
-      if (others[group].second) optim::set_momentum(options, *others[group].second);
+    for (size_t group = 0; group < groups.size(); ++group) {
+      restore_options(managed.object()->param_groups()[group].options(), groups[group],
+                      same_algorithm);
     }
     managed.scheduling().resume(progress);
     core.optimizers->rescan();
@@ -192,7 +216,7 @@ void plan_optimizer_states(Restoration& restoration, const Reader& reader) {
       restoration.refuse(
           c10::str("has the state of ", files::excerpt(saved["algorithm"].get<std::string>()),
                    " where ", optim::title(managed.name()), " is ", algorithm_of(managed)),
-          "set load_optimizer_states to false to start it afresh");
+          "set load_optimizer_states to false to load the rest");
     }
     restoration.later([&managed, norm = to_double(saved.at("norm"))] { managed.norm = norm; });
     if (managed.opaque() != nullptr) plan_opaque(restoration, reader, managed);

@@ -82,7 +82,9 @@ LoadReport Restoration::match_model(Catalogue catalogue, const std::vector<std::
       auto node = catalogue.extract(name);
       if (node && !found) found = std::move(node.mapped());
     }
-    if (!found && !left_out.contains(tensor.name())) report.missing.push_back(tensor.name());
+    if (!found)
+      (left_out.contains(tensor.name()) ? report.excluded : report.missing)
+          .push_back(tensor.name());
     return found;
   };
   for (const zero::Parameter& parameter : core_.shards->parameters()) {
@@ -102,6 +104,12 @@ LoadReport Restoration::match_model(Catalogue catalogue, const std::vector<std::
     stored->verify({0, stored->shape.numel()});
     later([&buffer, stored] { buffer.tensor.detach().copy_(stored->whole()); });
   }
+  if (!report.excluded.empty()) {
+    later([this, names = sample_of(report.excluded)] {
+      core_.log(LogLevel::notice, "the checkpoint was saved without frozen parameters, and " +
+                                      names + " keep their values; fill them as the saved run did");
+    });
+  }
   for (const auto& entry : catalogue) report.unexpected.push_back(entry.first);
   if (strictness == nullptr || (report.missing.empty() && report.unexpected.empty())) return report;
   refuse(c10::str("does not fit the model: of the model's tensors it lacks ",
@@ -115,8 +123,13 @@ void Restoration::carry_out() {
   const std::string earlier = std::exchange(
       core_.broken, "an earlier load failed part of the way; load a checkpoint again");
   core_.store->drain();
-  for (const std::function<void()>& change : changes_) change();
-  core_.store->finish();
+  try {
+    for (const std::function<void()>& change : changes_) change();
+    core_.store->finish();
+  } catch (const FileError& error) {
+    // That type promises an unchanged engine.
+    throw Error(c10::str("the engine is half loaded, so load it again: ", error.what()));
+  }
   core_.sequencer().lockstep("the loaded weights", [&] {
     for (zero::Unit& unit : core_.shards->units()) core_.shards->publish(unit);
   });

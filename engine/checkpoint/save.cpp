@@ -100,6 +100,8 @@ void draft_run(Draft& draft, EngineCore& core) {
                            {"accumulation", batch.accumulation},
                            {"changed", batch.global != core.settings().batch.global ||
                                            batch.micro != core.settings().batch.micro}};
+  if (const auto forced = core.window->forced_boundary())
+    draft.common["batch"]["forced_boundary"] = *forced;
   const LossScaler::State& scaler = core.scaler->state;
   draft.common["loss_scale"] = {{"dynamic", core.settings().precision.loss_scale.dynamic},
                                 {"scale", scaler.scale},
@@ -148,7 +150,6 @@ std::filesystem::path Engine::save_checkpoint(const std::filesystem::path& folde
                                               const SaveOptions& options) {
   EngineCore& engine = core();
   engine.require_between_calls("Engine::save_checkpoint");
-  engine.finish_saving();
   const checkpoints::Destination destination{
       std::filesystem::absolute(folder.empty() ? "." : folder),
       options.tag.empty() ? c10::str("global_step", global_steps()) : options.tag,
@@ -156,6 +157,7 @@ std::filesystem::path Engine::save_checkpoint(const std::filesystem::path& folde
   auto draft = std::make_shared<Draft>();
   bool in_background = false;
   engine.call_on_shards("save_checkpoint", [&] {
+    engine.finish_saving();
     checkpoints::check_tag(destination.tag);
     engine.require_sound_window();
     engine.sequencer().meet(c10::str(options.asynchronous ? "an asynchronous" : "a", " save as \"",

@@ -70,17 +70,17 @@ void publish(Json manifest, const std::vector<std::string>& reports, const Desti
   manifest["format"] = "tessera checkpoint";
   manifest["version"] = kVersion;
   manifest["sequence"] = sequence;
+  if (to.latest) manifest["latest_as"] = to.tag;
   manifest["tensors"] = std::move(tensors);
   const std::string text = seal(manifest);
   if (std::ssize(text) > files::kMaxJsonBytes) {
     files::refuse_file(folder / kManifest, "would be too large to load", "save fewer tensors");
   }
   publish_text(folder / kManifest, text);
-  if (to.latest) publish_text(to.root / "latest", to.tag);
 }
 
 /// Runs `work` on every rank, and returns their results or throws the first failure on all.
-std::vector<std::string> together(zero::Mesh& mesh, int lane,
+std::vector<std::string> together(zero::Mesh& mesh, int lane, const char* outcome,
                                   const std::function<std::string()>& work) {
   std::string result;
   std::string failure;
@@ -95,8 +95,7 @@ std::vector<std::string> together(zero::Mesh& mesh, int lane,
   for (size_t rank = 0; rank < results.size(); ++rank) {
     zero::unpack(std::string(results[rank]), results[rank], failure);
     if (failure.empty()) continue;
-    throw FileError(c10::str("the checkpoint was not saved, and earlier ones are intact; rank ",
-                             rank, ": ", failure));
+    throw FileError(c10::str(outcome, "; rank ", rank, ": ", failure));
   }
   return results;
 }
@@ -131,21 +130,32 @@ void Draft::detach() {
 
 void write(const Draft& draft, const Destination& to, zero::Mesh& mesh, int lane) {
   const bool leads = mesh.rank() == 0;
-  const int64_t sequence = std::stoll(together(
-      mesh, lane, [&] { return leads ? std::to_string(open_tag(to.root, to.tag)) : ""; })[0]);
+  const char* outcome = "the checkpoint was not saved, and earlier ones are intact";
+  const auto as_leader = [&](const std::function<void()>& work) {
+    together(mesh, lane, outcome, [&] {
+      if (leads) work();
+      return "";
+    });
+  };
+  files::Descriptor lock;
+  const int64_t sequence = std::stoll(together(mesh, lane, outcome, [&]() -> std::string {
+    if (!leads) return "";
+    lock = lock_root(to.root);
+    return std::to_string(open_tag(to.root, to.tag));
+  })[0]);
   try {
-    const std::vector<std::string> reports = together(mesh, lane, [&] {
+    const std::vector<std::string> reports = together(mesh, lane, outcome, [&] {
       const fs::path folder = to.root / to.tag;
       if (!leads) files::create_folder(folder);
       const Json tensors =
           write_shard(draft, folder / shard_name(mesh.rank(), sequence), mesh.rank());
       return Json{{"own", draft.own}, {"tensors", tensors}}.dump();
     });
-    together(mesh, lane, [&] {
-      if (!leads) return "";
-      publish(draft.common, reports, to, sequence);
+    as_leader([&] { publish(draft.common, reports, to, sequence); });
+    outcome = "the checkpoint is saved and loads by its tag, but the folder could not be updated";
+    as_leader([&] {
+      if (to.latest) publish_text(to.root / "latest", to.tag);
       tidy(to.root, to.keep_last);
-      return "";
     });
   } catch (const FileError&) {
     if (leads) tidy(to.root, 0);  // A full disk should not stay full.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "engine/modules/muon.h"
 #include "engine/optim/registry.h"
@@ -207,11 +208,21 @@ void Managed::add_group(const ParameterGroup& rule, const std::vector<size_t>& p
 void Managed::regroup(const std::vector<std::vector<size_t>>& members, size_t fixed) {
   std::vector<OptimizerParamGroup>& groups = object_->param_groups();
   if (members.size() == fixed && groups.size() == fixed) return;
+  // Parameters that the saved run lacked stay where they are.
+  std::set<const c10::TensorImpl*> listed;
+  for (const std::vector<size_t>& group : members) {
+    for (const size_t index : group)
+      listed.insert(inventory_.parameters()[index].tensor.unsafeGetTensorImpl());
+  }
+  for (OptimizerParamGroup& group : groups) {
+    std::erase_if(group.params(), [&](const at::Tensor& each) {
+      return listed.contains(each.unsafeGetTensorImpl());
+    });
+  }
   while (groups.size() > members.size()) groups.pop_back();
   for (size_t group = 0; group < members.size(); ++group) {
     const bool fresh = group == groups.size();
     if (fresh) groups.emplace_back(std::vector<at::Tensor>(), object_->defaults().clone());
-    groups[group].params().clear();
     for (const size_t index : members[group]) {
       groups[group].params().push_back(inventory_.parameters()[index].tensor);
     }

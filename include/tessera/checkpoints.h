@@ -26,7 +26,7 @@ struct SaveOptions {
   bool save_latest = true;
   /// Leaves out the parameters that are frozen and that this run has never updated.
   bool exclude_frozen_parameters = false;
-  /// Then removes all but this many of the folder's newest checkpoints. 0 keeps all.
+  /// Then removes all but this many of the checkpoints that were saved as the latest. 0 keeps all.
   int keep_last = 0;
   /// Returns once this rank's share is copied in memory. A failure is thrown by a later `step`, or
   /// by `wait_for_checkpoint`, a save, a load or `destroy`.
@@ -39,7 +39,7 @@ struct LoadOptions {
   /// Refuses a checkpoint that lacks one of the model's tensors, or has one that the model lacks.
   bool load_module_strict = true;
   bool load_optimizer_states = true;
-  /// The schedules' positions, and the groups with their rates, decays and momenta.
+  /// The schedules' positions, and the groups with their hyperparameters.
   bool load_lr_scheduler_states = true;
   /// Only parameters and buffers: no optimizer, schedule, counter, generator or registered state.
   bool load_module_only = false;
@@ -57,6 +57,7 @@ struct LoadReport {
   std::vector<std::string> missing = {};     ///< In the model, and left as they were.
   std::vector<std::string> unexpected = {};  ///< In the file, and not used.
   Config client_state = {};
+  std::vector<std::string> excluded = {};  ///< Frozen and left out of the checkpoint on request.
 };
 
 /// Something of your own that checkpoints should carry, such as a position in the data.

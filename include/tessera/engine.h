@@ -175,7 +175,7 @@ class TESSERA_API Engine {
   void with_gathered(const std::vector<std::string>& patterns, const std::function<void()>& fn);
 
   /// Collective. Saves all that training needs to go on, and returns the checkpoint's folder.
-  /// `folder` must be the same one on every rank, and only one run may write to it.
+  /// `folder` must be the same one on every rank, and this engine's alone.
   std::filesystem::path save_checkpoint(const std::filesystem::path& folder,
                                         const SaveOptions& options = {});
   /// Waits until an asynchronous save is published, and throws if it failed.

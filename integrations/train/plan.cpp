@@ -77,6 +77,21 @@ std::filesystem::path prepare_metrics(const Request& request, std::vector<std::s
   return file;
 }
 
+/// That of the highest step, or empty if there is no checkpoint.
+std::string newest_tag(const std::filesystem::path& checkpoints) {
+  std::string newest;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(checkpoints, ignored)) {
+    const std::string tag = entry.path().filename();
+    if (tag.starts_with("global_step") &&
+        std::filesystem::exists(entry.path() / "manifest.json", ignored) &&
+        std::pair(tag.size(), tag) > std::pair(newest.size(), newest)) {
+      newest = tag;
+    }
+  }
+  return newest;
+}
+
 }  // namespace
 
 Plan make_plan(const Request& request, Place place) {
@@ -88,18 +103,21 @@ Plan make_plan(const Request& request, Place place) {
   config::Settings settings = config::resolve(config, {.world_size = place.world_size}).settings;
   TextData data(request.data, model, request.seed);
   std::filesystem::path checkpoints = std::filesystem::path(request.output) / "checkpoints";
-  std::error_code ignored;
-  if (!request.resume && std::filesystem::exists(checkpoints / "latest", ignored)) {
+  std::string newest = newest_tag(checkpoints);
+  if (!request.resume && !newest.empty()) {
     throw UsageError(
         checkpoints.string() +
         " holds an earlier run; add --resume to go on with it, or give another --output");
   }
+  std::error_code ignored;
+  if (std::filesystem::exists(checkpoints / "latest", ignored)) newest.clear();
   std::filesystem::path metrics = place.rank == 0 ? prepare_metrics(request, notices) : "";
   return {config,
           std::move(settings),
           model,
           std::move(data),
           std::move(checkpoints),
+          std::move(newest),
           std::move(metrics),
           std::move(notices)};
 }

@@ -34,6 +34,7 @@ struct Plan {
   models::GptSpec model;
   TextData data;
   std::filesystem::path checkpoints;
+  std::string resume_tag;            ///< Empty unless there are checkpoints and no file `latest`.
   std::filesystem::path metrics;     ///< Empty except on rank 0.
   std::vector<std::string> notices;  ///< What was decided on the user's behalf.
 };

@@ -39,12 +39,21 @@ class Run {
         model_(build_model(plan)),
         engine_(Engine::initialize(model_, plan.config, {.world = world})) {}
 
-  void resume(int64_t seed) {
-    const std::optional<LoadReport> report = engine_.load_checkpoint(plan_.checkpoints);
+  void resume(const Request& request) {
+    const std::optional<LoadReport> report =
+        engine_.load_checkpoint(plan_.checkpoints, {.tag = plan_.resume_tag});
     if (!report) return;
-    if (const auto saved = report->client_state.get<int64_t>("seed", seed); saved != seed) {
+    const Config own = identity(request);
+    const auto saved = [&](const char* key) {
+      return report->client_state.get(key, own.get<int64_t>(key));
+    };
+    for (const char* key : {"seed", "heads"}) {
+      if (saved(key) == own.get<int64_t>(key)) continue;
       throw UsageError(
-          c10::str("the saved run drew its batches with --seed ", saved, "; pass that"));
+          c10::str("the saved run had ", key, " ", saved(key), "; resume with the same"));
+    }
+    if (saved("data_bytes") != own.get<int64_t>("data_bytes") && engine_.rank() == 0) {
+      std::cerr << "tessera: notice: the saved run learned from a text of another size\n";
     }
     saved_step_ = engine_.global_steps();
     if (engine_.rank() == 0) std::cout << "Resuming after step " << saved_step_ << std::endl;
@@ -109,11 +118,19 @@ class Run {
   }
 
  private:
+  /// What a checkpoint's shapes do not tell.
+  Config identity(const Request& request) const {
+    return Config()
+        .set("seed", request.seed)
+        .set("heads", plan_.model.heads)
+        .set("data_bytes", plan_.data.size());
+  }
+
   void save(const Request& request) {
     if (std::exchange(saved_step_, engine_.global_steps()) == engine_.global_steps()) return;
-    engine_.save_checkpoint(plan_.checkpoints, {.client_state = Config().set("seed", request.seed),
-                                                .keep_last = request.keep_last,
-                                                .asynchronous = true});
+    engine_.save_checkpoint(
+        plan_.checkpoints,
+        {.client_state = identity(request), .keep_last = request.keep_last, .asynchronous = true});
   }
 
   void describe() const {
@@ -176,7 +193,7 @@ void run_in(const World& world, const Request& request) {
   }
   torch::manual_seed(request.seed);
   Run run(plan, world);
-  if (request.resume) run.resume(request.seed);
+  if (request.resume) run.resume(request);
   if (!run.train(request)) return;
   const std::string sample = run.generate(request.sample_bytes);
   const std::vector<RankMemory> memory = run.memory_of_ranks();

@@ -1,10 +1,17 @@
 // Each rank's peak resident memory, construction included, against the plan's bytes per parameter.
 
+#include <malloc.h>
+
 #include "offload/host/limits.h"
 #include "tests/benchmarks/job.h"
 
 namespace tessera::bench {
 namespace {
+
+double heap_bytes() {
+  const struct mallinfo2 heap = mallinfo2();
+  return static_cast<double>(heap.uordblks + heap.hblkhd);
+}
 
 bool measure(const std::string& gpt, int stage) {
   const World world = World::from_environment();
@@ -18,7 +25,10 @@ bool measure(const std::string& gpt, int stage) {
 
   // With accumulation, stage 1 holds whole gradients, as its plan says.
   Job job(gpt, stage, /*accumulation=*/2);
-  job.forward();
+  const double before = heap_bytes();
+  at::Tensor loss = job.forward();
+  const double activations = heap_bytes() - before;
+  loss.reset();
   const double early = peak();
   job.train(3);
   const double resident = peak();
@@ -35,11 +45,13 @@ bool measure(const std::string& gpt, int stage) {
                        ReduceOp::max);
   if (world.rank() == 0) {
     std::printf(
-        "stage %d, %d ranks, %.0fM parameters: %.0f MiB resident, %.0f planned, %.0f of buffers\n",
-        stage, world.size(), parameters / 1e6, resident / kMiB, planned / kMiB, buffers / kMiB);
+        "stage %d, %d ranks, %.0fM parameters: %.0f MiB resident, %.0f planned, %.0f of buffers, "
+        "%.0f of activations\n",
+        stage, world.size(), parameters / 1e6, resident / kMiB, planned / kMiB, buffers / kMiB,
+        activations / kMiB);
   }
-  bool holds = report(world, "resident / (planned + buffers), activations not allowed for",
-                      resident / (planned + buffers), "<=", 1.1);
+  bool holds = report(world, "resident / (planned + buffers + activations)",
+                      resident / (planned + buffers + activations), "<=", 1.1);
   holds &= report(world, "buffers / unsharded state", buffers / (16 * parameters), "<=", 0.1);
   if (stage == 3) {
     holds &= report(world, "peak up to the first backward / whole fp32 weights",

@@ -232,6 +232,8 @@ TEST_F(Train, ResumesOnOtherRanksWithEachStepOnceInItsMetrics) {
   EXPECT_THAT(run(words).out, HasSubstr("Resuming after step 2"));
   EXPECT_THAT(column("step"), ElementsAre(1, 2, 3, 4, 5, 6, 7));
   EXPECT_THAT(column("loss"), Pointwise(DoubleNear(1e-5), unbroken));
+  std::filesystem::remove(path("out/checkpoints/latest"));
+  EXPECT_THAT(run(words).out, HasSubstr("Resuming after step 4"));
   words.insert(words.end(), {"--seed", "5"});
   EXPECT_EQ(run(words).status, 2);
 }

@@ -50,6 +50,7 @@ class Mesh {
   int rank() const { return rank_; }
   int size() const { return size_; }
   std::chrono::milliseconds timeout() const { return timeout_; }
+  int64_t buffer_bytes() const { return rings_ ? rings_->bytes() : 0; }
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
   const c10::intrusive_ptr<c10d::Store>& store() const { return store_; }
 

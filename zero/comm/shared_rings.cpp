@@ -21,8 +21,7 @@ namespace tessera::zero {
 namespace {
 
 constexpr size_t kLineBytes = 64;
-constexpr size_t kLargestRingBytes = 4 << 20;
-constexpr size_t kBytesPerRankAndLane = 16 << 20;
+constexpr size_t kBytesPerRankAndLane = 8 << 20;
 /// Progress is announced this often, so that the reader copies while the writer does.
 constexpr size_t kStrideBytes = 256 << 10;
 /// A waiting rank yields this many times before it sleeps, and wakes this often to look for deaths.
@@ -70,7 +69,7 @@ struct SharedRings::Ring {
 SharedRings::SharedRings(int rank, int size)
     : rank_(rank),
       size_(size),
-      ring_bytes_(std::min(kLargestRingBytes, std::bit_floor(kBytesPerRankAndLane / size))),
+      ring_bytes_(std::max(kLineBytes, std::bit_floor(kBytesPerRankAndLane / size))),
       bells_bytes_(kLineBytes + sizeof(Bell) * kLanes * size),
       total_bytes_(bells_bytes_ + (sizeof(Ring) + ring_bytes_) * kLanes * size * size) {}
 

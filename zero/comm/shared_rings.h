@@ -40,6 +40,9 @@ class SharedRings {
   /// Sends and receives one buffer for each rank, and uses the spans up. Throws `Failure`.
   void exchange(int lane, Buffers sends, Buffers receives, std::chrono::milliseconds timeout);
 
+  /// Of the rings that this rank writes or reads.
+  int64_t bytes() const { return static_cast<int64_t>(ring_bytes_) * 2 * kLanes * (size_ - 1); }
+
   /// From now on, whoever waits for this rank fails.
   void leave();
 

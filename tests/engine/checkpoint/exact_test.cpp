@@ -150,6 +150,8 @@ TEST(Resuming, KeepsWhatTheRunFrozeThawedAndRegrouped) {
         engine.unfreeze({"frozen"});
         engine.freeze({"in.bias"});
         engine.add_parameter_group({.match = {"frozen"}, .weight_decay = 0.5, .lr_mult = 3});
+        static_cast<torch::optim::AdamWOptions&>(engine.optimizer()->param_groups()[1].options())
+            .eps(0.1);
       }};
   for_each({.stages = {1, 3}, .dtypes = {at::kBFloat16}},
            [&](const Mode& mode) { expect_exact_resume(mode, story); });

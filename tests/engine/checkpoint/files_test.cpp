@@ -99,9 +99,15 @@ TEST_F(Files, AreKeptToTheLastFewAndNeverTouchOthers) {
   EXPECT_THAT(names_in(root), ElementsAre("a", "b", "latest", "z"));
   EXPECT_THAT(names_in(root / "z"), ElementsAre("notes.txt"));
   EXPECT_EQ(names_in(root / "b").size(), world_size() + 1);
-  engine.save_checkpoint(root, {.tag = "c", .save_latest = false, .keep_last = 1});
-  EXPECT_THAT(names_in(root), ElementsAre("b", "c", "latest", "z"));
+  on_rank_0([&] {
+    for (const char* copy : {"copy", "half_copied"}) fs::copy(root / "a", root / copy);
+    fs::remove(root / "half_copied" / "manifest.json");
+  });
+  engine.save_checkpoint(root, {.tag = "best", .save_latest = false, .keep_last = 1});
   EXPECT_EQ(engine.load_checkpoint(root)->path, root / "b");
+  engine.save_checkpoint(root, {.tag = "c", .keep_last = 1});
+  EXPECT_THAT(names_in(root), ElementsAre("best", "c", "copy", "half_copied", "latest", "z"));
+  EXPECT_EQ(names_in(root / "half_copied").size(), world_size());
   EXPECT_THAT(refusal([&] { engine.save_checkpoint(root, {.tag = "../x"}); }),
               HasSubstr("no plain name"));
   EXPECT_THAT(refusal<FileError>([&] { engine.load_checkpoint(root, {.tag = "a"}); }),
@@ -171,7 +177,7 @@ TEST_F(Files, CanLeaveOutFrozenWeightsButNotThoseThatHaveTrained) {
   engine.save_checkpoint(root, {.exclude_frozen_parameters = true});
   const auto other = seeded<Oddities>(1);
   Engine resumed = Mode().engine(other);
-  EXPECT_TRUE(resumed.load_checkpoint(root)->missing.empty());
+  EXPECT_THAT(resumed.load_checkpoint(root)->excluded, ElementsAre("frozen.weight", "frozen.bias"));
   EXPECT_TRUE(near(other->frozen->weight, seeded<Oddities>(1)->frozen->weight, 0));
   EXPECT_TRUE(near(other->wide->weight, engine.get_parameter("wide.weight"), 0));
   on_rank_0([&] {
@@ -201,9 +207,32 @@ TEST_F(Files, LoadInPartWhereTheRunHasChanged) {
               HasSubstr("lacks 1 ('extra')"));
   EXPECT_THAT(faster.load_checkpoint(root, {.load_module_strict = false})->missing,
               ElementsAre("extra"));
-  EXPECT_THAT(log.text, HasSubstr("takes the checkpoint's rates"));
+  EXPECT_THAT(log.text, HasSubstr("takes the checkpoint's;"));
   EXPECT_TRUE(identical(faster.get_optimizer_state("transposed"),
                         engine.get_optimizer_state("transposed")));
+}
+
+TEST_F(Files, OfARunThatAddedAGroupLeaveANewHeadInItsOwn) {
+  engine.add_parameter_group({.match = {"wide"}});
+  engine.save_checkpoint(root);
+  const auto grown = seeded<Oddities>(1);
+  grown->register_parameter("extra", at::ones({3}));
+  Engine other = Mode().engine(grown);
+  other.load_checkpoint(root, {.load_module_strict = false});
+  for (const ParameterInfo& row : other.parameter_table()) {
+    EXPECT_EQ(row.optimizer, "") << row.name;
+    EXPECT_EQ(row.group, row.name.starts_with("wide") ? 1 : 0) << row.name;
+  }
+}
+
+TEST_F(Files, TakeARunBackToItsBatchSizeAndBoundary) {
+  engine.set_gradient_accumulation_boundary(false);
+  engine.save_checkpoint(root);
+  engine.set_gradient_accumulation_boundary(std::nullopt);
+  engine.set_train_micro_batch_size(9);
+  engine.load_checkpoint(root);
+  EXPECT_EQ(engine.train_micro_batch_size_per_gpu(), 4);
+  EXPECT_FALSE(engine.is_gradient_accumulation_boundary());
 }
 
 TEST(APretrainedTrunk, GoesInFrozenUnderANewHead) {
