@@ -5,10 +5,13 @@ tessera_target(tessera_launch LIBRARY SOURCES launch/*.cpp)
 tessera_target(tessera_models LIBRARY PCH torch SOURCES models/*.cpp LINK tessera_modules)
 tessera_target(tessera_training LIBRARY PCH torch SOURCES train/*.cpp
                LINK tessera_models tessera_engine nlohmann_json::nlohmann_json)
+tessera_target(tessera_bench LIBRARY PCH torch SOURCES bench/*.cpp
+               LINK tessera_models tessera_engine nlohmann_json::nlohmann_json)
 
 # The command links the layers themselves, since `check` needs more than the public surface.
 tessera_target(tessera_command PROGRAM SOURCES command/*.cpp
                LINK tessera_launch tessera_training LibTorch::all Boost::program_options)
+target_link_libraries(tessera_command PRIVATE tessera_bench)
 set_target_properties(tessera_command PROPERTIES OUTPUT_NAME tessera)
 target_compile_definitions(tessera_command PRIVATE TESSERA_VERSION="${PROJECT_VERSION}")
 

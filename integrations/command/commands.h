@@ -9,6 +9,7 @@ namespace tessera::command {
 
 using Arguments = std::vector<std::string>;
 
+int bench(const Arguments& arguments);
 int check(const Arguments& arguments);
 int launch(const Arguments& arguments);
 int train(const Arguments& arguments);

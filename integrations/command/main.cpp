@@ -18,10 +18,11 @@ struct Subcommand {
   std::string_view summary;
 };
 
-constexpr std::array<Subcommand, 3> kSubcommands = {{
+constexpr std::array<Subcommand, 4> kSubcommands = {{
     {"train", train, "train a GPT on a text file, under a DeepSpeed config"},
     {"check", check, "validate a config, and estimate the memory that it needs"},
     {"launch", launch, "run a program of your own as several local ranks"},
+    {"bench", bench, "measure what this machine gives offloading"},
 }};
 
 void print_usage(std::ostream& out) {

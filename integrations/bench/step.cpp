@@ -1,0 +1,119 @@
+// The time of a training step, and how much of its transfers the overlap hides.
+
+#include <torch/torch.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <fstream>
+
+#include "integrations/bench/probes.h"
+#include "integrations/models/gpt.h"
+#include "offload/queue.h"
+#include "offload/timeline.h"
+#include "tessera/deferred.h"
+#include "tessera/error.h"
+
+namespace tessera::bench {
+namespace {
+
+/// An empty folder, removed with what it holds.
+struct ScratchFolder {
+  ScratchFolder() : path(std::filesystem::temp_directory_path() / "tessera-bench-XXXXXX") {
+    if (mkdtemp(path.data()) != nullptr) return;
+    throw FileError("cannot create " + path + "; point TMPDIR at a folder that you can write to");
+  }
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path, ignored);
+  }
+
+  std::string path;
+};
+
+double trace_clock() {
+  const auto now = std::chrono::steady_clock::now().time_since_epoch();
+  return std::chrono::duration<double, std::micro>(now).count();
+}
+
+struct TimedSteps {
+  double seconds = 0;
+  double transfer_seconds = 0;
+  bool moves_between_tiers = false;
+  MemoryReport memory = {};
+};
+
+/// Adds up the time from `since` on in which some transfer was under way. Their spans may nest.
+void read_transfers(const std::filesystem::path& trace, double since, TimedSteps& steps) {
+  using offload::Lane;
+  std::vector<std::pair<double, double>> spans;
+  for (const Json& event : Json::parse(std::ifstream(trace))) {
+    if (event.at("ph") != "X" || event.at("ts") < since) continue;
+    const auto lane = event.at("tid").get<Lane>();
+    if (lane == Lane::compute) continue;
+    steps.moves_between_tiers |= lane != Lane::collectives;
+    spans.emplace_back(event.at("ts").get<double>(), event.at("dur").get<double>());
+  }
+  std::ranges::sort(spans);
+  double reached = since;
+  for (const auto& [begin, length] : spans) {
+    steps.transfer_seconds += std::max(0.0, begin + length - std::max(begin, reached)) / 1e6;
+    reached = std::max(reached, begin + length);
+  }
+}
+
+/// Both kinds of run are traced, so that they differ in the overlap alone.
+TimedSteps time_steps(const World& world, const OffloadPlan& plan, const Config& config,
+                      const LogSink& log) {
+  const ScratchFolder folder;
+  TimedSteps steps;
+  double last_began = 0;
+  {
+    const auto model = build_deferred([&] { return std::make_shared<models::Gpt>(plan.model); });
+    Engine engine =
+        Engine::initialize(model, Config(config).set("tessera.trace", folder.path + "/trace.json"),
+                           {.world = world, .log = log});
+    const at::Tensor rows = at::randint(
+        plan.model.vocab, {engine.train_micro_batch_size_per_gpu(), plan.model.positions + 1});
+    const auto loss = [&](const at::Tensor& tokens) {
+      return model->loss(tokens.slice(1, 0, -1), tokens.slice(1, 1));
+    };
+    steps.seconds = median_seconds(world, [&] {
+      last_began = trace_clock();
+      do {
+        engine.backward(engine.forward(loss, rows));
+      } while (engine.step() != StepResult::applied);
+      offload::Fence::now(engine.device()).wait();
+    });
+    steps.memory = engine.memory();
+  }
+  read_transfers(*std::filesystem::directory_iterator(folder.path), last_began, steps);
+  return steps;
+}
+
+}  // namespace
+
+StepProbe probe_step(const World& world, const OffloadPlan& plan) {
+  Config config = plan.config;
+  const TimedSteps usual = time_steps(world, plan, config, {});
+  const TimedSteps serial = time_steps(world, plan, config.set("tessera.synchronous", true),
+                                       [](LogLevel /*level*/, std::string_view /*line*/) {});
+  const double transfers = world.all_reduce(serial.transfer_seconds, ReduceOp::max);
+  const double hidden = std::clamp((serial.seconds - usual.seconds) / transfers, 0.0, 1.0);
+  StepProbe probe{.step = {{"seconds", usual.seconds},
+                           {"synchronous_seconds", serial.seconds},
+                           {"transfer_seconds", transfers},
+                           {"hidden_share", serial.moves_between_tiers ? Json(hidden) : Json()}}};
+  using enum MemoryKind;
+  for (const MemoryKind kind : {weights, gathered_weights, buffers}) {
+    probe.fixed_device_bytes += usual.memory.of(kind, MemoryTier::device).peak_bytes;
+  }
+  for (const MemoryKind kind : {gradients, masters, optimizer_state}) {
+    probe.state_bytes += usual.memory.of(kind).peak_bytes;
+  }
+  return probe;
+}
+
+}  // namespace tessera::bench

@@ -1,0 +1,74 @@
+#include <cstdlib>
+#include <filesystem>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "engine/config/check.h"
+#include "integrations/bench/offload.h"
+#include "integrations/command/commands.h"
+#include "integrations/command/options.h"
+#include "integrations/launch/launch.h"
+#include "tessera/error.h"
+
+namespace tessera::command {
+
+int bench(const Arguments& arguments) {
+  std::string subject;
+  std::string config_path;
+  std::string count = "100M";
+  std::string nvme_path;
+  std::vector<std::string> assignments;
+  int ranks = 0;
+  bool json = false;
+  Options options(
+      "Usage: tessera bench offload [OPTION...]\n\n"
+      "Measures the bus, the disk, the CPU's update and a training step, on all ranks at once,\n"
+      "and suggests values for aio and offload_optimizer.ratio.");
+  auto add = options.add();
+  add("subject", po::value(&subject)->value_name("NAME"),
+      "what to measure, which is offload; --subject may be left out");
+  add("config", po::value(&config_path)->value_name("FILE"),
+      "a DeepSpeed config; by default stage 2 with the optimizer offloaded");
+  add("params", po::value(&count)->default_value(count)->value_name("COUNT"),
+      "about how many parameters the GPT has, as in 350M or 7e9");
+  add("ranks", po::value(&ranks)->value_name("N"),
+      "processes to start on this machine; by default one, or those of the launcher");
+  add("nvme-path", po::value(&nvme_path)->value_name("DIR"),
+      "a folder on the disk to measure; it replaces the config's nvme_path");
+  add("json", po::bool_switch(&json), "print the report as JSON");
+  options.add_assignments(assignments);
+  options.add_positional("subject");
+  if (!options.parse(arguments)) return 0;
+
+  if (subject != "offload") throw po::error("name what to measure, which can only be offload");
+  if (options.given("ranks")) require_range("--ranks", ranks, 1, kMaxLocalRanks);
+  if (options.given("nvme-path") && nvme_path.empty()) throw po::error("--nvme-path is empty");
+  const int64_t parameters = config::parse_parameter_count(count);
+  Config config = options.given("config") ? Config::from_file(config_path)
+                                          : bench::default_config(!nvme_path.empty());
+  for (const std::string& assignment : assignments) config.assign(assignment);
+
+  if (ranks > 1 && std::getenv("RANK") == nullptr) {
+    if (options.given("config") && !std::filesystem::is_regular_file(config_path)) {
+      throw UsageError("every rank reads --config, so it must be a file, not a pipe");
+    }
+    bench::plan_offload(config, parameters, nvme_path, ranks);  // Refuses once, not once per rank.
+    Arguments command = {std::filesystem::read_symlink("/proc/self/exe"), "bench"};
+    command.insert(command.end(), arguments.begin(), arguments.end());
+    return tessera::launch(ranks, command);
+  }
+  const int started = bench::ranks_of_environment();
+  if (options.given("ranks") && ranks != started) {
+    throw UsageError("--ranks is " + std::to_string(ranks) + ", but a launcher has started " +
+                     std::to_string(started) + "; leave --ranks out");
+  }
+  const auto report =
+      bench::measure_offload(bench::plan_offload(config, parameters, nvme_path, started));
+  if (!report) return 0;
+  constexpr auto kReplace = nlohmann::json::error_handler_t::replace;  // A path may be any bytes.
+  std::cout << (json ? report->dump(2, ' ', false, kReplace) + '\n'
+                     : bench::offload_summary(*report));
+  return 0;
+}
+
+}  // namespace tessera::command
