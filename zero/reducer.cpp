@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "offload/host/heap.h"
 #include "zero/comm/message.h"
 
 namespace tessera::zero {
@@ -137,6 +138,7 @@ void Reducer::issue(Bucket& bucket) {
   const Plan& plan = shards_.plan();
   const at::ScalarType dtype = bucket.unit.plan().dtype;
   const int64_t bytes = bucket.numel * static_cast<int64_t>(c10::elementSize(dtype));
+  if (plan.device.is_cpu()) offload::trim_heap_after(bytes);
   const auto free = [&ledger = shards_.store().ledger(), tier = offload::tier_of(plan.device),
                      bytes](const Pieces* done) {
     delete done;
