@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "engine/files/file.h"
 #include "integrations/bench/probes.h"
 #include "integrations/models/gpt.h"
 #include "offload/queue.h"
@@ -25,10 +26,7 @@ struct ScratchFolder {
   }
   ScratchFolder(const ScratchFolder&) = delete;
   ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path, ignored);
-  }
+  ~ScratchFolder() { files::remove_tree(path); }
 
   std::string path;
 };

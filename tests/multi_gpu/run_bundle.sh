@@ -17,7 +17,7 @@ torch=${LIBTORCH:-$(python3 -c 'import importlib.util as u
 print(u.find_spec("torch").submodule_search_locations[0])' 2>/dev/null)}
 [[ -f $torch/lib/libtorch.so ]] ||
   refuse "found no PyTorch; put a python3 that has it on PATH, or set LIBTORCH to its folder"
-export LD_LIBRARY_PATH=$here/lib:$torch/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+export LD_LIBRARY_PATH=$torch/lib:$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 export PATH=$here/bin:$PATH
 gpus=$(count_gpus) || refuse "the bundle does not load; it needs the PyTorch that it was built with"
 if ((gpus < least)); then echo "run: --gpus asks for $least, and LibTorch sees $gpus" >&2 && exit 1; fi
