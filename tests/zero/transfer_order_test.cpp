@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 #include <torch/torch.h>
 
+#include <array>
 #include <atomic>
 #include <thread>
 
@@ -24,7 +25,7 @@ class TransferOrder : public ::testing::Test {
                .chunk_numel = kAll.size(),
                .buffer_count = 2,
                .synchronous = synchronous,
-               .spans = [this](const Span& /*span*/) { after_work(); }}) {
+               .spans = [this](const Span& span) { after_work(span.lane); }}) {
     testing::set_stream_order(testing::StreamOrder::late);
   }
   void TearDown() override { store.drain(); }
@@ -44,7 +45,7 @@ class TransferOrder : public ::testing::Test {
 
   /// Keeps the thread that reads files, or the one that writes, busy for a while.
   void hold_up(Lane lane) {
-    slow = true;
+    slow(lane) = true;
     if (lane == Lane::writes) return ballast.write(kAll, filled(0));
     ballast.lease(kAll, Access::read, at::kCPU).finish();
   }
@@ -58,9 +59,12 @@ class TransferOrder : public ::testing::Test {
     lease.finish();
   }
 
-  void after_work() {
+  /// Whether the next work of that lane takes long.
+  std::atomic<bool>& slow(Lane lane) { return slow_lanes.at(static_cast<size_t>(lane)); }
+
+  void after_work(Lane lane) {
     if (!Fence::now(device).passed()) ++reported_early;
-    if (slow.exchange(false)) std::this_thread::sleep_for(std::chrono::milliseconds(40));
+    if (slow(lane).exchange(false)) std::this_thread::sleep_for(std::chrono::milliseconds(40));
     ++reported;
   }
 
@@ -69,7 +73,7 @@ class TransferOrder : public ::testing::Test {
   const Placement on_host{};
   const Placement on_device{device};
   const Placement in_file{.file = std::make_shared<SwapFile>(SwapOptions{folder.path()})};
-  std::atomic<bool> slow = false;
+  std::array<std::atomic<bool>, 4> slow_lanes{};
   std::atomic<int> reported = 0;
   std::atomic<int> reported_early = 0;
   Store store;
@@ -195,7 +199,7 @@ TEST_F(SynchronousOrder, ACollectiveIsOverWhenItIsReportedAndReturns) {
   zero::Ranks ranks({}, 0);
   zero::Communicator communicator(ranks, {.stage = 3, .device = device}, store);
   zero::Unit unit(store, {.name = "unit", .numel = kAll.size()}, {.weights = on_device});
-  slow = true;
+  slow(Lane::collectives) = true;
   const Fence done = communicator.gather_weights(unit, at::empty({kAll.size()}, device));
   EXPECT_EQ(reported, 1);
   done.wait();
@@ -208,7 +212,7 @@ TEST_F(TransferOrder, TheFirstWeightsAreWrittenWhenTheShardsAreFilled) {
   const zero::Plan plan{.stage = 3, .offloaded_weights = in_file, .unit_numel = kAll.size()};
   const std::vector<zero::ParameterSpec> specs{{.name = "weight", .tensor = filled(1)}};
   zero::Shards shards(ranks, plan, store);
-  slow = true;
+  slow(Lane::writes) = true;
   ranks.sequencer().call({.name = "fill"}, [&](const zero::Ballots& /*ballots*/) {
     shards.fill(specs, zero::plan_units(specs, plan, 0, 1),
                 [](const zero::Parameter& each) { return each.tensor; });
