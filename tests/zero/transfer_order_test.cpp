@@ -63,7 +63,8 @@ class TransferOrder : public ::testing::Test {
   std::atomic<bool>& slow(Lane lane) { return slow_lanes.at(static_cast<size_t>(lane)); }
 
   void after_work(Lane lane) {
-    if (!Fence::now(device).passed()) ++reported_early;
+    // Only then, since asking a late stream a few times makes it run.
+    if (store.options().synchronous && !Fence::now(device).passed()) ++reported_early;
     if (slow(lane).exchange(false)) std::this_thread::sleep_for(std::chrono::milliseconds(40));
     ++reported;
   }
