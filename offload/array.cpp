@@ -133,7 +133,7 @@ void Array::accumulate(Range part, const at::Tensor& values, float factor, bool 
     const auto add = [this, chunk, addend, factor, keep] {
       const bool as_it_is = !keep && factor == 1 && addend.scalar_type() == dtype_;
       if (file_ && as_it_is) return write_file(chunk, addend);
-      const at::Tensor scratch = file_ ? store_->swap_.take() : at::Tensor();
+      const at::Tensor scratch = file_ ? store_->scratch_.take() : at::Tensor();
       TensorSum sum{.out = file_ ? typed(scratch, dtype_, chunk.size()) : (*this)[chunk]};
       if (keep && file_) read_file(chunk, sum.out);
       if (keep) sum.terms.push_back({sum.out});
@@ -141,7 +141,7 @@ void Array::accumulate(Range part, const at::Tensor& values, float factor, bool 
       weighted_sum({&sum, 1}, store_->options().threads);
       if (!file_) return;
       write_file(chunk, sum.out);
-      store_->swap_.give_back(scratch, {});
+      store_->scratch_.give_back(scratch, {});
     };
     std::vector<Fence> after = pending(chunk, Access::modify);
     after.push_back(Fence::now(values.device()));

@@ -43,6 +43,7 @@ Store::Store(StoreOptions options)
       ledger_(std::make_shared<Ledger>(options_.log)),
       transit_(chunk_maker(*this), options_.buffer_count),
       swap_(chunk_maker(*this), options_.buffer_count * kSwapBuffersPerChunk),
+      scratch_(chunk_maker(*this), 1),
       download_(options_.device, Queue::Issue::inline_),
       upload_(options_.device, Queue::Issue::inline_),
       reader_(at::kCPU, Queue::Issue::from_thread),

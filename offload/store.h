@@ -66,9 +66,10 @@ class Store {
 
   StoreOptions options_;
   std::shared_ptr<Ledger> ledger_;
-  // Two pools, since work on `writer_` takes a swap buffer while it holds a transit buffer.
   BufferPool transit_;
   BufferPool swap_;
+  /// For work on `writer_` alone. A buffer of the others may be waiting for work queued behind it.
+  BufferPool scratch_;
   Queue download_;
   Queue upload_;
   Queue reader_;

@@ -146,6 +146,15 @@ TEST_F(TransferOrder, AWriteWaitsForAnUploadOfTheOldValues) {
   }
 }
 
+TEST_F(TransferOrder, ASumInAFileNeedsNoBufferOfTheWritesQueuedBehindIt) {
+  for (int i = 0; i < 8; ++i) array_of(0, in_file);  // One for each swap buffer.
+  Array& sum = array_of(1, in_file);
+  hold_up(Lane::writes);
+  sum.accumulate(kAll, filled(2), 1, /*keep=*/true);
+  for (int i = 0; i < 8; ++i) overwrite(arrays[i], 5);
+  EXPECT_TRUE(holds(contents(sum), 3));
+}
+
 TEST_F(TransferOrder, FinishJoinsBothThreads) {
   for (const Lane lane : {Lane::reads, Lane::writes}) {
     reported = 0;
