@@ -48,6 +48,26 @@ TEST(Offloading, SendsSixteenBitsOverTheBusAndNeverWaitsOnTheWholeDevice) {
   });
 }
 
+// Only without offload do the whole tensors of an opaque optimizer travel between devices.
+TEST(Offloading, LeavesAnOpaqueOptimizerTheSameWhereverItRuns) {
+  struct OpaqueSgd : torch::optim::SGD {
+    using SGD::SGD;
+  };
+  const Modes modes{.stages = {1},
+                    .offloads = {Offload::none, Offload::nvme},
+                    .places = {Place::late, Place::early}};
+  for_each(modes, [](const Mode& mode) {
+    const auto model = seeded<Mlp>(0);
+    const auto plain = seeded<Mlp>(0);
+    const auto sgd = [](const Net& net) -> OptimizerPtr {
+      return std::make_shared<OpaqueSgd>(net.parameters(), torch::optim::SGDOptions(0.05));
+    };
+    Engine engine = mode.engine(model, {}, {.optimizer = sgd(*model)});
+    Reference reference(plain, 1, sgd(*plain));
+    expect_parity(engine, *model, reference, 3);
+  });
+}
+
 // F29
 TEST(Offloading, RefusesAModelThatCannotFitWithTheNumbers) {
   const auto build = [] {
