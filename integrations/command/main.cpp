@@ -23,6 +23,7 @@ constexpr std::array<Subcommand, 4> kSubcommands = {{
     {"check", check, "validate a config, and estimate the memory that it needs"},
     {"export", export_checkpoint, "write a checkpoint's weights as one safetensors file"},
     {"launch", launch, "run a program of your own as several local ranks"},
+    {"bench", bench, "measure what this machine gives offloading"},
 }};
 
 void print_usage(std::ostream& out) {
