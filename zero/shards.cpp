@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "offload/host/heap.h"
 #include "tessera/error.h"
 
 namespace tessera::zero {
@@ -59,6 +60,7 @@ void Shards::fill(std::span<const ParameterSpec> specs, std::span<const PlannedU
   }
   for (const auto& [layout, plan] : units) {
     Unit& unit = units_.emplace_back(store_, layout, plan);
+    offload::trim_heap_after(unit.bytes());
     std::vector<at::Tensor> values(layout.items.size());
     for (size_t i = 0; i < layout.items.size(); ++i) {
       Parameter& parameter = *unit.parameters.emplace_back(&parameters_[layout.items[i]]);

@@ -18,7 +18,7 @@ struct Subcommand {
   std::string_view summary;
 };
 
-constexpr std::array<Subcommand, 4> kSubcommands = {{
+constexpr std::array<Subcommand, 5> kSubcommands = {{
     {"train", train, "train a GPT on a text file, under a DeepSpeed config"},
     {"check", check, "validate a config, and estimate the memory that it needs"},
     {"export", export_checkpoint, "write a checkpoint's weights as one safetensors file"},

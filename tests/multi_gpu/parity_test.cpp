@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "tests/engine/ownership/optimizers.h"
+#include "tests/engine/harness/optimizers.h"
 
 namespace tessera::testing {
 namespace {
