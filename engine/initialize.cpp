@@ -1,5 +1,6 @@
 #include <ATen/DeviceAccelerator.h>
 #include <malloc.h>
+#include <torch/nn/module.h>
 
 #include <algorithm>
 #include <utility>

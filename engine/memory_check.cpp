@@ -14,6 +14,8 @@ namespace {
 constexpr int64_t kFloatBytes = 4;
 /// Units' worth of gradients that wait, travel and are boxed at once.
 constexpr int64_t kUnitsOfBuffers = 4;
+/// With swap files, the store makes four swap buffers beside each one for the device.
+constexpr int64_t kChunksPerBuffer = 5;
 
 /// One rank's bytes.
 struct Needs {
@@ -58,7 +60,8 @@ Needs needs_of(const zero::Plan& plan, const offload::StoreOptions& store,
   }
   needs.add({plan.device},
             largest_bytes + std::min(largest_bytes, plan.unit_numel) * kUnitsOfBuffers);
-  if (!needs.files.empty()) needs.host += store.buffer_count * store.chunk_numel * kFloatBytes;
+  if (!needs.files.empty())
+    needs.host += kChunksPerBuffer * store.buffer_count * store.chunk_numel * kFloatBytes;
   return needs;
 }
 

@@ -64,7 +64,7 @@ at::Device choose_device(const std::optional<at::Device>& chosen, int local_rank
   if (chosen && !chosen->is_cuda()) {
     return chosen->has_index() ? *chosen : at::Device(chosen->type(), 0);
   }
-  const auto gpus = static_cast<int>(torch::cuda::device_count());
+  const int gpus = static_cast<unsigned char>(torch::cuda::device_count());
   if (!chosen && gpus == 0) return at::kCPU;
   // A launcher may show each rank only its own GPU.
   const int index = chosen && chosen->has_index() ? chosen->index() : gpus == 1 ? 0 : local_rank;

@@ -51,7 +51,8 @@ def plan_units(build: Path, sources: list[Path]) -> list[Unit]:
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
     for file, command in list(commands.items()):
         if file.parent.name == "Unity":
-            commands |= {Path(name).resolve(): command for name in INCLUDE.findall(file.read_text())}
+            for name in INCLUDE.findall(file.read_text()):
+                commands[Path(name).resolve()] = command
     groups: dict[tuple[Path, tuple[str, ...]], list[Path]] = defaultdict(list)
     for source in sorted(sources):
         if source not in commands:
