@@ -28,7 +28,7 @@ Json encode_object(const c10::ivalue::Object& object, const std::string& path,
   Json tree = Json::object();
   for (size_t slot = 0; slot < object.type()->numAttributes(); ++slot) {
     const std::string& key = object.type()->getAttributeName(slot);
-    tree[key] = encode(object.getSlot(slot), path + "/" + key, put);
+    tree[key] = encode(object.getSlot(slot), c10::str(path, "/", key), put);
   }
   return tree;
 }

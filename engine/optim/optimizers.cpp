@@ -86,8 +86,8 @@ void Optimizers::rescan() {
                                     group, " of ", whom, "; list it in one"));
         }
         if (stepped_by_[index].value_or(optimizer) != optimizer) {
-          throw UsageError("\"" + name + "\" has state in another optimizer, so it cannot move " +
-                           "to " + whom + "; leave it where it was");
+          throw UsageError(c10::str("\"", name, "\" has state in another optimizer, so it cannot ",
+                                    "move to ", whom, "; leave it where it was"));
         }
         seats[index] = Seat{optimizer, group};
       }

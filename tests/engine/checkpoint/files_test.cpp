@@ -138,7 +138,7 @@ TEST_F(Files, SurviveAFullDiskOnOneRankWhoseFailureReachesEveryCaller) {
 
 // F44
 TEST_F(Files, AreSavedByEveryRankOrByNone) {
-  NEEDS_RANKS(> 1);
+  SKIP_UNLESS(world_size() > 1);
   const std::string message = refusal<PeerError>([&] {
     if (rank() == 0) engine.save_checkpoint(root);
     train(engine, *model, 1);

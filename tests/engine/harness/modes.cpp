@@ -1,5 +1,7 @@
 #include "tests/engine/harness/modes.h"
 
+#include <torch/cuda.h>
+
 #include "tests/support/simulated_device.h"
 
 namespace tessera::testing {

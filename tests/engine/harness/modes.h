@@ -77,5 +77,5 @@ using ::testing::Not;
 
 }  // namespace tessera::testing
 
-#define NEEDS_RANKS(condition) \
-  if (!(::tessera::testing::world_size() condition)) GTEST_SKIP() << "needs ranks " #condition
+#define SKIP_UNLESS(condition) \
+  if (!(condition)) GTEST_SKIP() << "needs " #condition

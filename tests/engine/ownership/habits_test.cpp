@@ -114,7 +114,7 @@ TEST(Habits, OfSteppingOrSavingTheConfigsOptimizerAreRefused) {
 }
 
 TEST(Hyperparameters, ThatDifferBetweenRanksAreAnErrorBeforeAnythingMoves) {
-  NEEDS_RANKS(> 1);
+  SKIP_UNLESS(world_size() > 1);
   for_each({}, [](const Mode& mode) {
     const auto model = seeded<Mlp>(0);
     const auto own_rate = std::make_shared<torch::optim::SGD>(model->parameters(), 1 + rank());

@@ -129,7 +129,7 @@ TEST(Ownership, LetsAnArgumentWinOverTheConfigAndSaysSo) {
 TEST(Ownership, RefusesAnOptimizerOverAnotherModelAndLeavesTheModelWhole) {
   for_each({}, [](const Mode& mode) {
     const auto model = seeded<Mlp>(0);
-    const auto stranger = std::make_shared<torch::optim::SGD>(seeded<Mlp>(0)->parameters(), 0.1);
+    auto stranger = std::make_shared<torch::optim::SGD>(seeded<Mlp>(0)->parameters(), 0.1);
     for (const OptimizerSource& source :
          {OptimizerSource(stranger),
           OptimizerSource([&](const Groups& /*ignored*/) { return stranger; })}) {

@@ -143,7 +143,7 @@ TYPED_TEST(Zoo, TrainsUnchangedUnderAnyLimits) {
 TEST(Recomputation, SumsBothRunsOfALayerAtEveryStage) {
   const auto build = [](bool recomputes) {
     auto model = seeded<Mlp>(0, std::vector<int64_t>{15, 15, 15});
-    model->route = [recomputes](Mlp& net, at::Tensor x, const Batch& /*batch*/) {
+    model->route = [recomputes](Mlp& net, const at::Tensor& x, const Batch& /*batch*/) {
       const auto layer = [&net](const at::Tensor& input) { return net.layers[0](input).tanh(); };
       const auto nested = [&net, layer](const at::Tensor& input) {
         return net.layers[1](checkpoint({.inputs_on_host = true}, layer, input));

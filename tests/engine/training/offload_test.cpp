@@ -28,7 +28,7 @@ TEST(Offloading, LeavesOnTheDeviceOnlyWhatThePlanSays) {
 }
 
 TEST(Offloading, SendsSixteenBitsOverTheBusAndNeverWaitsOnTheWholeDevice) {
-  NEEDS_RANKS(== 1);
+  SKIP_UNLESS(world_size() == 1);
   const Modes modes{.stages = {2},
                     .offloads = {Offload::cpu},
                     .places = {Place::late},

@@ -71,7 +71,7 @@ TEST(Accumulation, AveragesAShortLastWindowOverItsOwnLength) {
 
 // F03
 TEST(Accumulation, WeighsMicroBatchesByTheirTokens) {
-  NEEDS_RANKS(== 2);
+  SKIP_UNLESS(world_size() == 2);
   const std::array<int64_t, 5> starts = {0, 1, 8, 8, 20};
   const at::Tensor tokens = Batch{}.normal({20, 7});
   for_each_stage_and_offload(
@@ -108,7 +108,7 @@ TEST(Accumulation, SumsBf16GradientsInFp32ByDefault) {
 
 // F45
 TEST(Accumulation, LetsOneRankDropItsMicroBatch) {
-  NEEDS_RANKS(> 1);
+  SKIP_UNLESS(world_size() > 1);
   for_each_stage_and_offload([](const Mode& mode) {
     Probed run(mode);
     rank() == 1 ? run.backward(NAN, {.weight = 0}) : run.backward(3);

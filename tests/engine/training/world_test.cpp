@@ -67,7 +67,7 @@ TEST(World, ServesTheUserInsideForwardAndBackward) {
 }
 
 TEST(Disagreement, OnATensorsShapeOrOnTheCallIsAnErrorOnEveryRank) {
-  NEEDS_RANKS(> 1);
+  SKIP_UNLESS(world_size() > 1);
   const World world = World::from_environment();
   EXPECT_THAT(refusal<PeerError>([&] { world.all_reduce(at::ones({rank() + 1})); }),
               AllOf(HasSubstr("Float[1]"), HasSubstr("Float[2]")));
@@ -85,7 +85,7 @@ TEST(Disagreement, OnATensorsShapeOrOnTheCallIsAnErrorOnEveryRank) {
 }
 
 TEST(Disagreement, OnTheConfigOrTheModelIsNamedAtInitialize) {
-  NEEDS_RANKS(> 1);
+  SKIP_UNLESS(world_size() > 1);
   const bool odd = rank() == 1;
   EXPECT_THAT(refusal<PeerError>([&] { Mode{.stage = odd ? 2 : 1}.engine(seeded<Mlp>(0)); }),
               HasSubstr("zero_optimization.stage"));
