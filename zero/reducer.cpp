@@ -75,7 +75,7 @@ void Reducer::take(const Parameter& parameter, const at::Tensor& gradient) {
       shards_.store().ledger().count(MemoryKind::buffers, offload::tier_of(flat.device()),
                                      static_cast<int64_t>(flat.nbytes()));
     } else {
-      entry->second.values = entry->second.values + flat;
+      entry->second.values = entry->second.values.add(flat);
     }
   }
   if (++bucket.arrivals == bucket.expected && !bucket.arrived.empty()) {

@@ -35,7 +35,7 @@ class GpuParity : public ::testing::TestWithParam<Place> {
  protected:
   void SetUp() override {
     if (GetParam() != Place::gpu) return;
-    const auto gpus = static_cast<int>(torch::cuda::device_count());
+    const int gpus = static_cast<unsigned char>(torch::cuda::device_count());
     if (gpus == 0) GTEST_SKIP() << "no GPU";
     if (world_size() <= gpus) return;
     // NCCL lets ranks share a GPU only if it takes them for different machines.

@@ -75,7 +75,7 @@ int free_loopback_port() {
 // `variables` over this process's own, less those that steer GoogleTest or name another launch.
 std::vector<std::string> environment_with(const Variables& variables) {
   std::vector<std::string> entries;
-  for (const auto& [name, value] : variables) entries.push_back(name + "=" + value);
+  for (const auto& [name, value] : variables) entries.emplace_back(name + "=").append(value);
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     if (text.starts_with("GTEST_") || text.starts_with("TORCHELASTIC_")) continue;
@@ -170,6 +170,7 @@ std::vector<RankOutcome> Scenario::run(const ScenarioOptions& options) const {
   }
   for (RankProcess& process : processes) process.freeze();
   std::vector<RankOutcome> outcomes;
+  outcomes.reserve(processes.size());
   for (RankProcess& process : processes) outcomes.push_back(process.finish());
   return outcomes;
 }

@@ -132,6 +132,7 @@ TEST_F(SimulatedStreams, CountsMemoryTransfersAndSynchronizations) {
 
 TEST_F(SimulatedStreams, ThreadsKeepTheirOwnStreams) {
   std::vector<std::jthread> threads;
+  threads.reserve(4);
   for (int i = 0; i < 4; ++i) {
     threads.emplace_back([this] {
       EXPECT_EQ(api_.getStream(device_), main_);
