@@ -122,7 +122,9 @@ TEST(Parity, HoldsUnderAutocast) {
       }
       return x;
     };
-    Reference reference(plain);
+    // This way the mean is taken in fp32, after each rank's 16-bit backward.
+    Reference reference(seeded<Mlp>(0));
+    reference.compute_with(plain, at::kFloat, 1);
     expect_parity(engine, *model, reference, 5, 1e-4);
     EXPECT_EQ(engine.forward([&] {
                       return model->forward(at::ones({1, 7}));
