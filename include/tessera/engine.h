@@ -17,6 +17,7 @@
 #include "tessera/export.h"
 #include "tessera/log.h"
 #include "tessera/memory.h"
+#include "tessera/monitor.h"
 #include "tessera/optimizers.h"
 #include "tessera/world.h"
 
@@ -59,6 +60,8 @@ struct EngineOptions {
   /// A safetensors file, or a folder of them, that fills the model's parameters and buffers.
   std::filesystem::path weights = {};
   WeightSink on_weights = {};
+  /// Beside those of the config. Only rank 0's are called.
+  std::vector<std::shared_ptr<Monitor>> monitors = {};
 };
 
 struct BackwardOptions {
@@ -193,6 +196,9 @@ class TESSERA_API Engine {
   /// ends in ".safetensors" and otherwise to "model.safetensors" in it.
   void save_16bit_model(const std::filesystem::path& path,
                         std::optional<at::ScalarType> dtype = {});
+
+  /// Gives rank 0's `value` to the monitors, at the present step. Not collective.
+  void record(const std::string& name, double value);
 
   /// Collective. Hands whole weights back to the model and frees all else, the state of fused
   /// optimizers too. No call may follow.
