@@ -4,10 +4,19 @@
 #include <torch/nn/module.h>
 
 #include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
 
+#include "tessera/config.h"
 #include "tessera/export.h"
+#include "tessera/recompute.h"
 
 namespace tessera {
+
+class Engine;
 
 /// A target that the loss leaves out.
 inline constexpr int64_t kIgnoredTarget = -100;
@@ -19,12 +28,54 @@ class TESSERA_API LanguageModel : public torch::nn::Module {
   virtual at::Tensor forward(const at::Tensor& tokens) = 0;
 
   /// The mean cross-entropy, in fp32. `targets` holds the token that follows each of `tokens`, or
-  /// `kIgnoredTarget`.
+  /// `kIgnoredTarget`. If all are ignored, the loss is 0.
   at::Tensor loss(const at::Tensor& tokens, const at::Tensor& targets);
 
   virtual int64_t vocab() const = 0;
   /// The longest sequence that it takes.
   virtual int64_t positions() const = 0;
 };
+
+/// Low-rank adapters. A layer's weight W acts as W + (alpha / rank) B A, and only A and B train.
+/// They are the parameters "<layer>.lora_A" and "<layer>.lora_B".
+struct LoraOptions {
+  int64_t rank = 8;
+  double alpha = 16;
+  /// Ends of layers' names, such as "q_proj" or "attn.c_proj". By default, every linear layer of
+  /// the blocks.
+  std::vector<std::string> targets = {};
+};
+
+struct PretrainedOptions {
+  /// Runs every block under `tessera::checkpoint`.
+  std::optional<CheckpointOptions> recompute = {};
+  /// False turns off the dropout that config.json asks for.
+  bool dropout = true;
+  /// Adds adapters, and freezes all else.
+  std::optional<LoraOptions> lora = {};
+  /// The weights have no memory until `Engine::initialize`, which gives each rank its share alone.
+  /// False makes an ordinary fp32 model, which also works without an engine.
+  bool deferred = true;
+};
+
+/// The GPT-2, Llama, Mistral or Qwen2 model of a Hugging Face folder, in training mode. Throws
+/// `UsageError` for a folder that it does not support, and `FileError` for a damaged one.
+TESSERA_API std::shared_ptr<LanguageModel> from_pretrained(const std::filesystem::path& folder,
+                                                           const PretrainedOptions& options = {});
+
+/// The model that the contents of a config.json describe, with random weights.
+TESSERA_API std::shared_ptr<LanguageModel> from_model_config(const Config& config,
+                                                             const PretrainedOptions& options = {});
+
+struct SavePretrainedOptions {
+  /// Float, Half or BFloat16. By default the engine's.
+  std::optional<at::ScalarType> dtype = {};
+};
+
+/// Collective. Rank 0 writes the engine's model, a tensor at a time, as a folder that
+/// `transformers` loads: with adapters merged into the weights, and the tokenizer of the folder
+/// that the model came from. It refuses to write into that folder.
+TESSERA_API void save_pretrained(Engine& engine, const std::filesystem::path& folder,
+                                 const SavePretrainedOptions& options = {});
 
 }  // namespace tessera

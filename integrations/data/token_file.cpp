@@ -1,0 +1,132 @@
+#include "integrations/data/token_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cerrno>
+#include <string>
+#include <string_view>
+#include <system_error>
+
+#include "engine/files/file.h"
+#include "tessera/error.h"
+
+namespace tessera::data {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+struct TokenFileHeader {
+  std::array<char, 8> magic;
+  uint32_t version;
+  uint32_t vocab;
+  uint64_t tokens;
+};
+static_assert(sizeof(TokenFileHeader) == 24);
+
+// No UTF-8 text starts with its first byte.
+constexpr std::string_view kTokenMagic = "\x89TOKENS\n";
+constexpr uint32_t kMaskBit = 1U << 31;
+constexpr std::string_view kMakeAgain = "make it again with tools/make_tokens.py";
+
+bool has_token_magic(const files::InputFile& file) {
+  return file.size() >= std::ssize(kTokenMagic) &&
+         file.read_text(0, std::ssize(kTokenMagic)) == kTokenMagic;
+}
+
+TokenFileHeader read_token_header(const files::InputFile& file) {
+  if (!has_token_magic(file)) {
+    throw UsageError("'" + file.path().string() +
+                     "' is not a token file; make one from text with tools/make_tokens.py");
+  }
+  TokenFileHeader header{};
+  file.read(0, std::as_writable_bytes(std::span(&header, 1)));
+  if (header.version != 1) {
+    files::refuse_file(file.path(),
+                       "has version " + std::to_string(header.version) + " of the format, not 1",
+                       kMakeAgain);
+  }
+  if (header.vocab == 0 || header.vocab > kMaskBit) {
+    files::refuse_file(file.path(), "has an impossible size of vocabulary", kMakeAgain);
+  }
+  const uint64_t bytes = file.size() - sizeof(header);
+  if (bytes % sizeof(uint32_t) != 0 || bytes / sizeof(uint32_t) != header.tokens) {
+    files::refuse_file(file.path(),
+                       "has " + std::to_string(bytes) + " bytes where its header promises " +
+                           std::to_string(header.tokens) + " tokens of 4 bytes",
+                       kMakeAgain);
+  }
+  return header;
+}
+
+std::shared_ptr<const uint32_t> map_tokens(const files::InputFile& file) {
+  const auto bytes = static_cast<size_t>(file.size());
+  const files::Descriptor fd(open(file.path().c_str(), O_RDONLY | O_CLOEXEC));
+  void* start = fd ? mmap(nullptr, bytes, PROT_READ, MAP_SHARED, fd.get(), 0) : MAP_FAILED;
+  if (start == MAP_FAILED) {
+    files::refuse_file(file.path(), "cannot be mapped: " + std::generic_category().message(errno),
+                       "copy it to a local disk, or raise the limit on address space");
+  }
+  return {static_cast<const uint32_t*>(start) + sizeof(TokenFileHeader) / sizeof(uint32_t),
+          [start, bytes](const uint32_t* /*tokens*/) { munmap(start, bytes); }};
+}
+
+}  // namespace
+
+bool is_token_file(const std::filesystem::path& path) {
+  // Opening a pipe, even for a moment, could end its writer.
+  if (std::error_code ignored; !std::filesystem::is_regular_file(path, ignored)) return false;
+  try {
+    return has_token_magic(files::InputFile(path));
+  } catch (const FileError&) {
+    return false;
+  }
+}
+
+TokenFile::TokenFile(const std::filesystem::path& path) : path_(path) {
+  const files::InputFile file(path);
+  const TokenFileHeader header = read_token_header(file);
+  size_ = static_cast<int64_t>(header.tokens);
+  vocab_ = header.vocab;
+  tokens_ = map_tokens(file);
+}
+
+size_t TokenFile::sequences(int64_t length) const {
+  if (length < 1) {
+    throw UsageError("the sequence length must be at least 1, not " + std::to_string(length));
+  }
+  return size_ < 2 ? 0 : static_cast<size_t>((size_ - 2) / length + 1);
+}
+
+void TokenFile::read(size_t sequence, std::span<int64_t> inputs, std::span<int64_t> targets) const {
+  const int64_t length = std::ssize(inputs);
+  if (targets.size() != inputs.size() || sequence >= sequences(length)) {
+    throw UsageError("cannot read sequence " + std::to_string(sequence) + " of '" + path_.string() +
+                     "' into " + std::to_string(length) + " inputs and " +
+                     std::to_string(targets.size()) + " targets; it has " +
+                     std::to_string(sequences(length)) + " sequences of that length");
+  }
+  const auto id_at = [this](int64_t position) {
+    const int64_t id = tokens_.get()[position] & ~kMaskBit;
+    if (id < vocab_) return id;
+    files::refuse_file(path_,
+                       "has token " + std::to_string(id) + " at position " +
+                           std::to_string(position) + ", beyond its vocabulary of " +
+                           std::to_string(vocab_),
+                       kMakeAgain);
+  };
+  const int64_t first = static_cast<int64_t>(sequence) * length;
+  const int64_t count = std::min(length, size_ - 1 - first);
+  for (int64_t i = 0; i < count; ++i) {
+    inputs[i] = id_at(first + i);
+    const int64_t next = id_at(first + i + 1);
+    targets[i] = (tokens_.get()[first + i + 1] & kMaskBit) != 0 ? kIgnored : next;
+  }
+  std::ranges::fill(inputs.subspan(count), 0);
+  std::ranges::fill(targets.subspan(count), kIgnored);
+}
+
+}  // namespace tessera::data
