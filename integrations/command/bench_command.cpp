@@ -53,9 +53,9 @@ int bench(const Arguments& arguments) {
       throw UsageError("every rank reads --config, so it must be a file, not a pipe");
     }
     bench::plan_offload(config, parameters, nvme_path, ranks);  // Refuses once, not once per rank.
-    Arguments command = {std::filesystem::read_symlink("/proc/self/exe"), "bench"};
+    Arguments command = {"bench"};
     command.insert(command.end(), arguments.begin(), arguments.end());
-    return tessera::launch(ranks, command);
+    return launch_self(ranks, command);
   }
   const int started = bench::ranks_of_environment();
   if (options.given("ranks") && ranks != started) {

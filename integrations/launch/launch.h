@@ -19,4 +19,7 @@ inline constexpr int kMaxLocalRanks = 1024;
 /// Throws `UsageError` if the command cannot be started.
 int launch(int ranks, const std::vector<std::string>& command);
 
+/// The same for this program, with the `arguments` that follow its name.
+int launch_self(int ranks, const std::vector<std::string>& arguments);
+
 }  // namespace tessera

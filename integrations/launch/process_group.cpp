@@ -63,7 +63,8 @@ ProcessGroup::~ProcessGroup() {
 }
 
 pid_t ProcessGroup::spawn(const std::vector<std::string>& command,
-                          const std::vector<std::string>& environment) {
+                          const std::vector<std::string>& environment,
+                          const std::string& log_path) {
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
@@ -72,8 +73,13 @@ pid_t ProcessGroup::spawn(const std::vector<std::string>& command,
   // The group is in the terminal's background, where a read would stop it for good.
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  if (isatty(STDIN_FILENO) != 0) {
+  if (isatty(STDIN_FILENO) != 0 || !log_path.empty()) {
     posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  }
+  if (!log_path.empty()) {
+    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log_path.c_str(),
+                                     O_WRONLY | O_CREAT | O_APPEND, 0600);
+    posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
   }
 
   pid_t pid = -1;

@@ -16,7 +16,9 @@ class ProcessGroup {
   ~ProcessGroup();
 
   /// Starts `command`, looked up in PATH. `environment` has one "NAME=value" per variable.
-  pid_t spawn(const std::vector<std::string>& command, const std::vector<std::string>& environment);
+  /// With a `log_path`, it reads no input and appends all its output to that file.
+  pid_t spawn(const std::vector<std::string>& command, const std::vector<std::string>& environment,
+              const std::string& log_path = {});
   void signal(int number) const;
 
  private:
