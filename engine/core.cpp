@@ -4,14 +4,13 @@
 #include <iostream>
 #include <utility>
 
+#include "engine/default_log.h"
 #include "engine/world_access.h"
 #include "tessera/error.h"
 #include "zero/intercept/intercept.h"
 
 namespace tessera {
-namespace {
 
-/// All ranks have the same to say, so only the first prints it.
 LogSink standard_error_of(int rank) {
   return [rank](LogLevel level, std::string_view line) {
     constexpr std::array<const char*, 3> kLabels = {"", "notice: ", "warning: "};
@@ -19,8 +18,6 @@ LogSink standard_error_of(int rank) {
     std::cerr << c10::str("tessera: ", kLabels.at(static_cast<size_t>(level)), line, "\n");
   };
 }
-
-}  // namespace
 
 EngineCore::EngineCore(World its_world, ModulePtr its_model, const LogSink& sink)
     : world(std::move(its_world)),

@@ -89,8 +89,26 @@ void Sequencer::call(const Call& call, const std::function<void(const Ballots&)>
     throw PeerError(call.name + ": " + error.what());
   } catch (...) {
     report_failure(describe_current_exception());
+    reported_ = std::current_exception();
     throw;
   }
+}
+
+void Sequencer::guard(const std::string& name, const std::function<void()>& work) {
+  std::exception_ptr failure;
+  try {
+    work();
+  } catch (const PeerError&) {
+    throw;
+  } catch (...) {
+    failure = std::current_exception();
+    if (failure == reported_) throw;
+  }
+  const auto check = [&] {
+    if (failure) std::rethrow_exception(failure);
+  };
+  call({.name = failure ? name : "the end of " + name, .check = check},
+       [](const Ballots& /*ballots*/) {});
 }
 
 Ballots Sequencer::meet(const std::string& place, const std::string& ballot) {

@@ -63,6 +63,9 @@ class Sequencer {
   /// Runs `body` between two meetings. If it throws on one rank, the others throw `PeerError`.
   /// A call inside another is a part of the outer one, and fails with it.
   void call(const Call& call, const std::function<void(const Ballots&)>& body);
+  /// Runs `work`, which makes calls, and ends it with one more. If it throws on one rank, between
+  /// calls too, the others throw `PeerError` from the call that they are in.
+  void guard(const std::string& name, const std::function<void()>& work);
   bool in_call() const { return !calls_.empty(); }
 
   /// The rest is for the body of a call.
@@ -104,7 +107,8 @@ class Sequencer {
   Script script_;
   size_t cursor_ = 0;
   Script needs_;
-  std::string abandoned_;  ///< Why the ranks gave this call up, once they have.
+  std::string abandoned_;        ///< Why the ranks gave this call up, once they have.
+  std::exception_ptr reported_;  ///< The last failure that the other ranks know of.
 };
 
 }  // namespace tessera::zero
