@@ -2,7 +2,7 @@ find_package(Boost REQUIRED CONFIG COMPONENTS program_options)
 find_package(nlohmann_json REQUIRED)
 
 tessera_target(tessera_launch LIBRARY SOURCES launch/*.cpp LINK tessera_host)
-tessera_target(tessera_models LIBRARY PCH torch SOURCES models/*.cpp LINK tessera_modules)
+add_subdirectory(models)
 tessera_target(tessera_training LIBRARY PCH torch SOURCES train/*.cpp
                LINK tessera_models tessera_engine nlohmann_json::nlohmann_json)
 tessera_target(tessera_bench LIBRARY PCH torch SOURCES bench/*.cpp

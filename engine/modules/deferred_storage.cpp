@@ -1,10 +1,12 @@
 #include "engine/modules/deferred_storage.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/strides.h>
 
 #include <utility>
 
 #include "engine/modules/recipes.h"
+#include "engine/modules/sourced.h"
 #include "tessera/error.h"
 #include "zero/intercept/intercept.h"
 
@@ -24,7 +26,8 @@ DeferredStorage::DeferredStorage(Recipe recipe)
                "This tensor comes from tessera::build_deferred and has no values yet. Pass its "
                "model to Engine::initialize first, or use it inside build_deferred, through "
                "operators. To fill a large table through a pointer there, fill a std::vector and "
-               "pass that to torch::tensor.");
+               "pass that to torch::tensor. For a language model that works without an engine, "
+               "set PretrainedOptions::deferred to false.");
 }
 
 DeferredStorage* DeferredStorage::of(const at::Tensor& tensor) {
@@ -54,6 +57,15 @@ void DeferredStorage::materialise() {
 void DeferredStorage::release_resources() {
   recipe_.reset();
   StorageImpl::release_resources();
+}
+
+at::Tensor sourced(at::IntArrayRef sizes, std::function<at::Tensor()> read) {
+  const c10::DimVector strides = c10::contiguous_strides(sizes);
+  const View view{
+      .dtype = at::kFloat, .sizes = sizes.vec(), .strides = {strides.begin(), strides.end()}};
+  return view.on(c10::Storage(c10::make_intrusive<DeferredStorage>(
+      Recipe{.nbytes = view.nbytes(),
+             .source = std::make_shared<const std::function<at::Tensor()>>(std::move(read))})));
 }
 
 bool is_deferred(const at::Tensor& parameter) { return DeferredStorage::of(parameter) != nullptr; }

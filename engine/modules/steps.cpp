@@ -50,6 +50,7 @@ class Values {
 
   c10::Storage take(const Recipe& recipe, bool to_write) {
     const auto nbytes = static_cast<int64_t>(recipe.nbytes);
+    if (recipe.source) return (*recipe.source)().storage();
     if (!recipe.step) return at::zeros({nbytes}, at::kByte).storage();
     Value& value = values_.at(key(recipe));
     c10::Storage storage = --value.readers == 0 ? std::move(value.storage) : value.storage;

@@ -32,12 +32,14 @@ struct View {
 
 struct Step;
 
-/// The contents of one storage at one moment: an output of a step or, without a step, zeros.
+/// The contents of one storage at one moment: an output of a step, what a source returns or,
+/// without either, zeros.
 struct Recipe {
   size_t nbytes = 0;
   std::shared_ptr<Step> step = {};
   /// Counts the step's inputs as it leaves them, then its results.
   size_t output = 0;
+  std::shared_ptr<const std::function<at::Tensor()>> source = {};
 };
 
 struct Step {

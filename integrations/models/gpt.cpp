@@ -2,81 +2,90 @@
 
 #include <torch/torch.h>
 
-#include <vector>
+#include <cmath>
+
+#include "integrations/models/layers.h"
 
 namespace tessera::models {
+namespace gpt2 {
 namespace {
 
 using torch::nn::Module;
 
-at::Tensor random_weight(int64_t rows, int64_t columns) {
-  return torch::empty({rows, columns}).normal_(0, 0.02);
+torch::nn::LayerNorm make_norm(const Gpt2Spec& spec) {
+  return torch::nn::LayerNorm(
+      torch::nn::LayerNormOptions({spec.shape.width}).eps(spec.norm_epsilon));
 }
 
-torch::nn::Embedding make_embedding(int64_t count, int64_t width) {
-  return torch::nn::Embedding(
-      torch::nn::EmbeddingOptions(count, width)._weight(random_weight(count, width)));
+std::shared_ptr<Projection> make_projection(const Gpt2Spec& spec, int64_t in, int64_t out) {
+  return std::make_shared<Projection>(Projection::Options{.in = in,
+                                                          .out = out,
+                                                          .bias = true,
+                                                          .layout = Projection::Layout::in_out,
+                                                          .deviation = spec.deviation});
 }
 
-torch::nn::LayerNorm make_norm(int64_t width) {
-  return torch::nn::LayerNorm(torch::nn::LayerNormOptions({width}));
+double attention_scale(const Gpt2Spec& spec, int64_t layer) {
+  const int64_t head_size = spec.shape.width / spec.shape.heads;
+  return (spec.scale_by_head_size ? 1 / std::sqrt(static_cast<double>(head_size)) : 1) /
+         (spec.scale_by_depth ? static_cast<double>(layer + 1) : 1);
 }
-
-/// A linear layer with GPT-2's weight shape, [in, out].
-struct Projection : Module {
-  Projection(int64_t in, int64_t out)
-      : weight(register_parameter("weight", random_weight(in, out))),
-        bias(register_parameter("bias", torch::zeros({out}))) {}
-
-  at::Tensor forward(const at::Tensor& x) const {
-    return torch::addmm(bias, x.flatten(0, 1), weight).view({x.size(0), x.size(1), -1});
-  }
-
-  at::Tensor weight, bias;
-};
 
 struct Attention : Module {
-  explicit Attention(const GptSpec& spec)
-      : heads(spec.heads),
-        qkv(register_module("c_attn", std::make_shared<Projection>(spec.width, 3 * spec.width))),
-        out(register_module("c_proj", std::make_shared<Projection>(spec.width, spec.width))) {}
+  Attention(const Gpt2Spec& spec, int64_t layer)
+      : heads(spec.shape.heads),
+        scale(attention_scale(spec, layer)),
+        dropout(spec.attention_dropout),
+        qkv(register_module("c_attn",
+                            make_projection(spec, spec.shape.width, 3 * spec.shape.width))),
+        out(register_module("c_proj", make_projection(spec, spec.shape.width, spec.shape.width))) {}
 
   at::Tensor forward(const at::Tensor& x) const {
-    const auto parts = qkv->forward(x).view({x.size(0), x.size(1), 3, heads, -1}).unbind(2);
+    const auto parts =
+        qkv->forward(x).view({x.size(0), x.size(1), 3, heads, x.size(2) / heads}).unbind(2);
     const at::Tensor mixed = torch::scaled_dot_product_attention(
         parts[0].transpose(1, 2), parts[1].transpose(1, 2), parts[2].transpose(1, 2),
-        /*attn_mask=*/{}, /*dropout_p=*/0, /*is_causal=*/true);
+        /*attn_mask=*/{}, is_training() ? dropout : 0, /*is_causal=*/true, scale);
     return out->forward(mixed.transpose(1, 2).reshape(x.sizes()));
   }
 
   int64_t heads;
+  double scale, dropout;
   std::shared_ptr<Projection> qkv, out;
 };
 
 struct Mlp : Module {
-  explicit Mlp(int64_t width)
-      : up(register_module("c_fc", std::make_shared<Projection>(width, 4 * width))),
-        down(register_module("c_proj", std::make_shared<Projection>(4 * width, width))) {}
+  explicit Mlp(const Gpt2Spec& spec)
+      : activation(spec.activation),
+        up(register_module("c_fc", make_projection(spec, spec.shape.width, spec.inner))),
+        down(register_module("c_proj", make_projection(spec, spec.inner, spec.shape.width))) {}
 
   at::Tensor forward(const at::Tensor& x) const {
-    return down->forward(torch::gelu(up->forward(x), "tanh"));
+    return down->forward(activate(activation, up->forward(x)));
   }
 
+  Activation activation;
   std::shared_ptr<Projection> up, down;
 };
 
+at::Tensor drop(const Module& module, double rate, const at::Tensor& x) {
+  return rate > 0 ? torch::dropout(x, rate, module.is_training()) : x;
+}
+
 struct Block : Module {
-  explicit Block(const GptSpec& spec)
-      : attention_norm(register_module("ln_1", make_norm(spec.width))),
-        attention(register_module("attn", std::make_shared<Attention>(spec))),
-        mlp_norm(register_module("ln_2", make_norm(spec.width))),
-        mlp(register_module("mlp", std::make_shared<Mlp>(spec.width))) {}
+  Block(const Gpt2Spec& spec, int64_t layer)
+      : dropout(spec.residual_dropout),
+        attention_norm(register_module("ln_1", make_norm(spec))),
+        attention(register_module("attn", std::make_shared<Attention>(spec, layer))),
+        mlp_norm(register_module("ln_2", make_norm(spec))),
+        mlp(register_module("mlp", std::make_shared<Mlp>(spec))) {}
 
   at::Tensor forward(const at::Tensor& input) {
-    const at::Tensor x = input + attention->forward(attention_norm(input));
-    return x + mlp->forward(mlp_norm(x));
+    const at::Tensor x = input + drop(*this, dropout, attention->forward(attention_norm(input)));
+    return x + drop(*this, dropout, mlp->forward(mlp_norm(x)));
   }
 
+  double dropout;
   torch::nn::LayerNorm attention_norm;
   std::shared_ptr<Attention> attention;
   torch::nn::LayerNorm mlp_norm;
@@ -84,45 +93,56 @@ struct Block : Module {
 };
 
 }  // namespace
+}  // namespace gpt2
 
-struct Gpt::Transformer : Module {
-  Transformer(const GptSpec& spec, std::optional<CheckpointOptions> options)
-      : recompute(options),
-        token_embedding(register_module("wte", make_embedding(spec.vocab, spec.width))),
-        position_embedding(register_module("wpe", make_embedding(spec.positions, spec.width))),
+struct Gpt::Transformer : torch::nn::Module {
+  explicit Transformer(const Gpt2Spec& spec)
+      : dropout(spec.embedding_dropout),
+        token_embedding(register_module(
+            "wte", make_embedding(spec.shape.vocab, spec.shape.width, spec.deviation))),
+        position_embedding(register_module(
+            "wpe", make_embedding(spec.shape.positions, spec.shape.width, spec.deviation))),
         blocks(register_module("h", torch::nn::ModuleList())),
-        norm(register_module("ln_f", make_norm(spec.width))) {
-    for (int64_t i = 0; i < spec.layers; ++i) blocks->push_back(std::make_shared<Block>(spec));
-  }
-
-  at::Tensor forward(const at::Tensor& tokens) {
-    at::Tensor x = token_embedding(tokens) +
-                   position_embedding(torch::arange(tokens.size(1), tokens.options()));
-    for (const auto& module : *blocks) {
-      const auto run = [block = module->as<Block>()](const at::Tensor& input) {
-        return block->forward(input);
-      };
-      x = recompute ? tessera::checkpoint(*recompute, run, x) : run(x);
+        norm(register_module("ln_f", gpt2::make_norm(spec))) {
+    for (int64_t i = 0; i < spec.shape.layers; ++i) {
+      blocks->push_back(std::make_shared<gpt2::Block>(spec, i));
     }
-    return norm(x);
   }
 
-  std::optional<CheckpointOptions> recompute;
+  at::Tensor embed(const at::Tensor& tokens) {
+    return gpt2::drop(*this, dropout,
+                      token_embedding(tokens) +
+                          position_embedding(torch::arange(tokens.size(1), tokens.options())));
+  }
+
+  double dropout;
   torch::nn::Embedding token_embedding, position_embedding;
   torch::nn::ModuleList blocks;
   torch::nn::LayerNorm norm;
 };
 
 Gpt::Gpt(const GptSpec& spec, std::optional<CheckpointOptions> recompute)
-    : transformer_(register_module("transformer", std::make_shared<Transformer>(spec, recompute))) {
+    : Gpt(ModelConfig(spec), recompute) {}
+
+Gpt::Gpt(const ModelConfig& model_config, std::optional<CheckpointOptions> recompute)
+    : Decoder(model_config, recompute) {
+  const auto& spec = std::get<Gpt2Spec>(model_config.spec());
+  transformer_ = register_module("transformer", std::make_shared<Transformer>(spec));
+  if (spec.tied) return;
+  head_ = register_module(
+      "lm_head", std::make_shared<Projection>(Projection::Options{
+                     .in = spec.shape.width, .out = vocab(), .deviation = spec.deviation}));
 }
 
 at::Tensor Gpt::forward(const at::Tensor& tokens) {
-  return torch::linear(transformer_->forward(tokens), transformer_->token_embedding->weight);
-}
-
-at::Tensor Gpt::loss(const at::Tensor& tokens, const at::Tensor& targets) {
-  return torch::cross_entropy_loss(forward(tokens).flatten(0, 1).to(at::kFloat), targets.flatten());
+  check_tokens(tokens);
+  at::Tensor x = transformer_->embed(tokens);
+  for (const auto& module : *transformer_->blocks) {
+    auto* block = module->as<gpt2::Block>();
+    x = run_block([block](const at::Tensor& input) { return block->forward(input); }, x);
+  }
+  x = transformer_->norm(x);
+  return head_ ? head_->forward(x) : torch::linear(x, transformer_->token_embedding->weight);
 }
 
 }  // namespace tessera::models

@@ -1,34 +1,36 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <torch/nn/module.h>
 
 #include <memory>
 #include <optional>
 
+#include "integrations/models/decoder.h"
 #include "integrations/models/gpt_spec.h"
 #include "tessera/recompute.h"
 
 namespace tessera::models {
 
-/// GPT-2 without dropout, under Hugging Face's parameter names and shapes, such as
-/// "transformer.h.0.attn.c_attn.weight". The head is tied to the token embedding. Weights start
-/// from N(0, 0.02), biases from 0 and the norms' gains from 1.
-class Gpt : public torch::nn::Module {
+class Projection;
+
+/// GPT-2, under Hugging Face's parameter names and shapes, such as
+/// "transformer.h.0.attn.c_attn.weight". With `recompute`, every block runs under
+/// `tessera::checkpoint`.
+class Gpt : public Decoder {
  public:
-  /// With `recompute`, every block runs under `tessera::checkpoint`.
+  /// Without dropout, and with the head tied to the token embedding. Weights start from
+  /// N(0, 0.02), biases from 0 and the norms' gains from 1.
   explicit Gpt(const GptSpec& spec, std::optional<CheckpointOptions> recompute = {});
+  /// `model_config` must hold a `Gpt2Spec`.
+  Gpt(const ModelConfig& model_config, std::optional<CheckpointOptions> recompute);
 
-  /// Logits [batch, time, vocab] of int64 `tokens` [batch, time].
-  at::Tensor forward(const at::Tensor& tokens);
-
-  /// The mean cross-entropy, in fp32. `targets` holds the token that follows each of `tokens`.
-  at::Tensor loss(const at::Tensor& tokens, const at::Tensor& targets);
+  at::Tensor forward(const at::Tensor& tokens) override;
 
  private:
   struct Transformer;
 
   std::shared_ptr<Transformer> transformer_;
+  std::shared_ptr<Projection> head_;  ///< Null if it is tied.
 };
 
 }  // namespace tessera::models

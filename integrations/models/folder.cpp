@@ -1,0 +1,224 @@
+#include "integrations/models/folder.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <span>
+#include <string_view>
+#include <system_error>
+
+#include "tessera/error.h"
+
+namespace tessera::models {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array<const char*, 10> kCompanions = {
+    "tokenizer.json",     "tokenizer_config.json",
+    "tokenizer.model",    "special_tokens_map.json",
+    "added_tokens.json",  "vocab.json",
+    "merges.txt",         "chat_template.jinja",
+    "chat_template.json", "generation_config.json"};
+
+/// Older versions of `transformers` saved these tables with the weights.
+constexpr std::array<std::string_view, 3> kSavedBuffers = {".attn.bias", ".attn.masked_bias",
+                                                           ".rotary_emb.inv_freq"};
+
+constexpr const char* kSameRevision = "take config.json and the weights from the same model";
+
+[[noreturn]] void refuse_folder(const fs::path& path, const std::string& cause,
+                                const std::string& remedy) {
+  throw UsageError("'" + path.string() + "' " + cause + "; " + remedy);
+}
+
+/// A broken link counts, so that opening it reports the damage.
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::vector<fs::path> entries;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    entries.push_back(entry->path());
+  }
+  std::ranges::sort(entries);
+  return entries;
+}
+
+void refuse_lfs_pointer(const fs::path& path) {
+  constexpr std::string_view kStart = "version https://git-lfs";
+  if (std::error_code ignored; !fs::is_regular_file(path, ignored)) return;
+  const files::InputFile file(path);
+  if (file.size() < std::ssize(kStart) || file.read_text(0, std::ssize(kStart)) != kStart) return;
+  refuse_folder(path, "is a Git LFS pointer", "fetch its content with `git lfs pull`");
+}
+
+void require_model_folder(const fs::path& folder) {
+  std::error_code ignored;
+  if (!fs::exists(folder, ignored)) {
+    refuse_folder(folder, "is not a folder",
+                  "if it is the name of a model on a hub, download that first, as with "
+                  "`hf download NAME --local-dir FOLDER`, and give the folder");
+  }
+  if (!fs::is_directory(folder, ignored)) {
+    refuse_folder(folder, "is a file", "name the folder that holds config.json and the weights");
+  }
+  if (is_present(folder / "config.json")) return;
+  if (is_present(folder / "adapter_config.json")) {
+    refuse_folder(folder, "holds adapters and no model",
+                  "merge them into their base model with PEFT's merge_and_unload, and save that");
+  }
+  if (is_present(folder / "snapshots")) {
+    refuse_folder(folder, "has no config.json", "name one of the folders under its snapshots/");
+  }
+  refuse_folder(folder, "has no config.json", "name a folder that save_pretrained wrote");
+}
+
+ModelConfig read_model_config(const fs::path& folder) {
+  require_model_folder(folder);
+  refuse_lfs_pointer(folder / "config.json");
+  try {
+    return ModelConfig(Config::from_file(folder / "config.json"));
+  } catch (const ConfigError& error) {
+    throw UsageError(error.what());
+  }
+}
+
+/// In the order in which `transformers` looks. A folder may hold other sets of weights too.
+fs::path find_weights(const fs::path& folder) {
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+    if (is_present(folder / name)) return folder / name;
+  }
+  const std::vector<fs::path> entries = entries_of(folder);
+  const auto with = [&](const char* extension) {
+    return std::ranges::find(entries, fs::path(extension), &fs::path::extension);
+  };
+  if (with(".safetensors") != entries.end()) return folder;
+  for (const char* extension : {".bin", ".pt", ".pth"}) {
+    if (with(extension) == entries.end()) continue;
+    refuse_folder(folder,
+                  "has " + files::excerpt(with(extension)->filename().string()) +
+                      " and no safetensors, and tessera reads no pickles",
+                  "convert it in Python: "
+                  "transformers.AutoModelForCausalLM.from_pretrained(OLD).save_pretrained(NEW)");
+  }
+  refuse_folder(folder, "has no model.safetensors", "download the weights too");
+}
+
+std::shared_ptr<const files::WeightFiles> open_weights(const fs::path& folder) {
+  try {
+    return std::make_shared<const files::WeightFiles>(find_weights(folder));
+  } catch (const FileError&) {
+    for (const fs::path& entry : entries_of(folder)) {
+      if (entry.extension() == ".safetensors") refuse_lfs_pointer(entry);
+    }
+    throw;
+  }
+}
+
+std::string shape_text(const std::vector<int64_t>& sizes) {
+  std::string text = "[";
+  for (const int64_t size : sizes) text.append(text.size() > 1 ? ", " : "") += std::to_string(size);
+  return text + "]";
+}
+
+void check_stored(const fs::path& folder, const files::TensorInfo& stored,
+                  const WeightShape& wanted) {
+  const std::string has = "has " + files::excerpt(stored.name) + " as ";
+  if (stored.dtype != "F32" && stored.dtype != "BF16" && stored.dtype != "F16" &&
+      stored.dtype != "F64") {
+    refuse_folder(folder, has + stored.dtype, "use the model's unquantized weights");
+  }
+  if (stored.shape != wanted.sizes) {
+    refuse_folder(
+        folder, has + shape_text(stored.shape) + " and config.json as " + shape_text(wanted.sizes),
+        kSameRevision);
+  }
+}
+
+bool are_equal(const files::WeightFiles& weights, const files::TensorInfo& a,
+               const files::TensorInfo& b) {
+  if (a.dtype != b.dtype || a.shape != b.shape) return false;
+  constexpr int64_t kPieceBytes = 1 << 20;
+  std::string left;
+  std::string right;
+  for (int64_t offset = 0; offset < a.bytes && left == right; offset += kPieceBytes) {
+    left.resize(std::min(kPieceBytes, a.bytes - offset));
+    right.resize(left.size());
+    weights.read(a.name, offset, std::as_writable_bytes(std::span(left)));
+    weights.read(b.name, offset, std::as_writable_bytes(std::span(right)));
+  }
+  return left == right;
+}
+
+std::map<std::string, std::string> match_weights(const fs::path& folder, const WeightLayout& layout,
+                                                 const files::WeightFiles& weights) {
+  const std::vector<std::string> names = weights.names();
+  std::set<std::string> unused(names.begin(), names.end());
+  const files::TensorInfo* tied_head = layout.tied ? weights.find(WeightLayout::kHead) : nullptr;
+  std::map<std::string, std::string> matches;
+  for (const WeightShape& wanted : layout.weights) {
+    const files::TensorInfo* stored = weights.find(wanted.name);
+    if (stored == nullptr && wanted.name.starts_with(layout.prefix)) {
+      stored = weights.find(wanted.name.substr(layout.prefix.size()));
+    }
+    if (stored == nullptr && &wanted == &layout.weights.front()) stored = tied_head;
+    if (stored == nullptr) {
+      refuse_folder(folder, "lacks " + files::excerpt(wanted.name), kSameRevision);
+    }
+    check_stored(folder, *stored, wanted);
+    matches.emplace(wanted.name, stored->name);
+    unused.erase(stored->name);
+  }
+  if (tied_head != nullptr && unused.erase(tied_head->name) > 0 &&
+      !are_equal(weights, *tied_head, *weights.find(matches.at(layout.weights.front().name)))) {
+    refuse_folder(folder, "has a head that differs from the embedding that config.json ties it to",
+                  "set tie_word_embeddings to false");
+  }
+  for (const std::string& name : unused) {
+    if (std::ranges::any_of(kSavedBuffers, [&](auto end) { return name.ends_with(end); })) continue;
+    refuse_folder(folder, "has " + files::excerpt(name) + ", which config.json's model lacks",
+                  kSameRevision);
+  }
+  return matches;
+}
+
+}  // namespace
+
+ModelFolder::ModelFolder(const fs::path& folder)
+    : config(read_model_config(folder)),
+      path(fs::absolute(folder)),
+      weights(open_weights(folder)),
+      stored_names(match_weights(folder, layout_of(config.spec()), *weights)) {
+  for (const char* name : kCompanions) {
+    if (!is_present(folder / name)) continue;
+    companions.push_back(std::make_shared<const files::InputFile>(folder / name));
+  }
+}
+
+FolderSummary summarize_folder(const fs::path& folder) {
+  const ModelFolder opened(folder);
+  return {.vocab = opened.config.vocab(), .positions = opened.config.positions()};
+}
+
+void protect_source(const fs::path& source, const fs::path& target) {
+  std::error_code ignored;
+  // A path such as "new/../source" leads there only once "new" has been made.
+  const fs::path resolved = fs::weakly_canonical(fs::absolute(target, ignored), ignored);
+  // The source's files may be links, as in a Hugging Face cache.
+  const auto lies_in_target = [&](const fs::path& entry) {
+    return fs::is_regular_file(entry, ignored) &&
+           fs::equivalent(fs::canonical(entry, ignored).parent_path(), resolved, ignored);
+  };
+  if (fs::equivalent(source, resolved, ignored) ||
+      std::ranges::any_of(entries_of(source), lies_in_target)) {
+    refuse_folder(target, "holds the model that was loaded, which an export would replace",
+                  "export to another folder");
+  }
+}
+
+}  // namespace tessera::models

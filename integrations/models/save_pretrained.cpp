@@ -1,0 +1,132 @@
+// Writing an engine's model as a Hugging Face folder.
+
+#include <torch/torch.h>
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+
+#include "engine/files/safetensors.h"
+#include "engine/files/tensors.h"
+#include "engine/world_access.h"
+#include "integrations/models/decoder.h"
+#include "integrations/models/folder.h"
+#include "integrations/models/layers.h"
+#include "tessera/engine.h"
+#include "tessera/error.h"
+#include "tessera/language_model.h"
+
+namespace tessera {
+namespace models {
+namespace {
+
+std::string_view python_name(at::ScalarType dtype) {
+  if (dtype == at::kFloat) return "float32";
+  if (dtype == at::kHalf) return "float16";
+  if (dtype == at::kBFloat16) return "bfloat16";
+  throw UsageError(c10::str("save_pretrained: weights cannot be written as ", dtype,
+                            "; choose Float, Half or BFloat16"));
+}
+
+/// Rank 0's part. No file of the folder is replaced until all are written.
+class FolderWriter {
+ public:
+  FolderWriter(const Decoder& model, const std::filesystem::path& folder, at::ScalarType dtype)
+      : dtype_(dtype) {
+    if (folder.empty()) throw UsageError("save_pretrained: the folder's name is empty");
+    if (model.source) protect_source(model.source->folder, folder);
+    files::create_folder(folder);
+    const auto add_text = [&](const std::filesystem::path& name, const std::string& text) {
+      texts_.emplace_back(folder / name).append(std::as_bytes(std::span(text)));
+    };
+    if (model.source) {
+      for (const auto& file : model.source->companions) {
+        add_text(file->path().filename(), file->read_text(0, file->size()));
+      }
+    }
+    add_text("config.json", model.config().to_json(python_name(dtype)));
+
+    const WeightLayout layout = layout_of(model.config().spec());
+    std::vector<files::TensorInfo> tensors;
+    tensors.reserve(layout.weights.size());
+    for (const auto& [name, sizes] : layout.weights) {
+      tensors.push_back({name, files::name_of(dtype, name), sizes});
+    }
+    weights_.emplace(folder / "model.safetensors", tensors, files::Metadata{{"format", "pt"}});
+  }
+
+  /// In the order of the model's layout.
+  void append(const std::string& name, const at::Tensor& values) {
+    const at::Tensor cast = values.to(dtype_).contiguous();
+    if (dtype_ == at::kHalf && (cast.isinf() & values.isfinite()).any().item<bool>()) {
+      throw UsageError("\"" + name +
+                       "\" has values past the range of fp16; write it as bf16 or fp32");
+    }
+    weights_->append(files::bytes_of(cast));
+  }
+
+  void finish() {
+    weights_->finish();
+    for (files::OutputFile& text : texts_) text.publish();
+  }
+
+ private:
+  at::ScalarType dtype_;
+  std::vector<files::OutputFile> texts_;
+  std::optional<files::SafetensorsWriter> weights_;
+};
+
+/// By the name of the weight, with the layer's name.
+using Adapted = std::map<std::string, std::pair<std::string, const Projection*>>;
+
+Adapted adapted_layers(const Decoder& model) {
+  Adapted layers;
+  for (const auto& item : model.named_modules("", /*include_self=*/false)) {
+    const auto* projection = item.value()->as<Projection>();
+    if (projection == nullptr || !projection->has_adapter()) continue;
+    layers[item.key() + ".weight"] = {item.key() + ".", projection};
+  }
+  return layers;
+}
+
+}  // namespace
+}  // namespace models
+
+void save_pretrained(Engine& engine, const std::filesystem::path& folder,
+                     const SavePretrainedOptions& options) {
+  const auto model = std::dynamic_pointer_cast<const models::Decoder>(engine.module());
+  if (!model) {
+    throw UsageError(
+        "save_pretrained: the engine's model must come from from_pretrained or from_model_config; "
+        "for any other, use Engine::save_16bit_model");
+  }
+  const at::ScalarType dtype = options.dtype.value_or(engine.dtype());
+  models::python_name(dtype);
+
+  // As a collective call, so that the other ranks learn of a failure at once.
+  const auto on_rank_0 = [&](const std::function<void()>& work) {
+    WorldAccess::ranks(engine.world())
+        .sequencer()
+        .call({.name = "save_pretrained"}, [&](const zero::Ballots& /*ballots*/) {
+          if (engine.rank() == 0) work();
+        });
+  };
+  std::optional<models::FolderWriter> writer;
+  on_rank_0([&] { writer.emplace(*model, folder, dtype); });
+  const models::Adapted adapted = models::adapted_layers(*model);
+  const models::WeightLayout layout = models::layout_of(model->config().spec());
+  for (const models::WeightShape& weight : layout.weights) {
+    const at::Tensor values = engine.get_parameter(weight.name);
+    if (const auto found = adapted.find(weight.name); found != adapted.end()) {
+      const auto& [prefix, layer] = found->second;
+      const at::Tensor down = engine.get_parameter(prefix + models::Projection::kDown);
+      const at::Tensor up = engine.get_parameter(prefix + models::Projection::kUp);
+      if (engine.rank() == 0) layer->merge(values, down, up);
+    }
+    on_rank_0([&] { writer->append(weight.name, values); });
+  }
+  on_rank_0([&] { writer->finish(); });
+}
+
+}  // namespace tessera
