@@ -13,7 +13,7 @@ function(tessera_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
-foreach(folder support kernels host config files modules zero engine integrations benchmarks)
+foreach(folder support kernels host config files modules zero engine models integrations benchmarks)
   add_subdirectory(${folder})
 endforeach()
 add_subdirectory(multi_gpu)

@@ -1,0 +1,2 @@
+tessera_test(model_files_test SOURCES files/*.cpp LINK tessera_model_files)
+tessera_rank_test(models_test RANKS 1 2 PCH torch SOURCES *.cpp LINK engine_harness tessera_files)

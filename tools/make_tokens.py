@@ -1,0 +1,321 @@
+#!/usr/bin/env python3
+"""Turns text, or JSON records, into a token file with a model's own tokenizer.
+
+A text file is one document. A record has "text"; or "prompt" and "completion"; or "messages",
+which go through the tokenizer's chat template. Prompts, and all that the assistant did not say,
+are masked from the loss.
+
+It needs: pip install transformers jinja2
+"""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+import gzip
+import io
+import json
+import os
+import re
+import struct
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, cast
+
+MAGIC = b"\x89TOKENS\n"
+HEADER = struct.Struct("<8sIIQ")  # The magic, the version, the vocabulary and the count.
+MASK = 1 << 31
+
+PIECE_CHARACTERS = 1 << 18
+CONTEXT_CHARACTERS = 64
+# No tokenizer joins across the end of a word, and few do across the start of a line.
+CUTS = (re.compile(r".*\w(?=\s)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
+RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+TABLE_SUFFIXES = {".arrow", ".csv", ".parquet", ".tsv", ".xlsx"}
+
+
+class Refusal(Exception):
+    """Input that cannot be used. The message names the cause and the remedy."""
+
+
+def masked(ids: list[int]) -> list[int]:
+    return [token | MASK for token in ids]
+
+
+def common_length(left: list[int], right: list[int]) -> int:
+    pairs = enumerate(zip(left, right))  # noqa: B905
+    return next((i for i, (a, b) in pairs if a != b), min(len(left), len(right)))
+
+
+def pieces(chunks: Iterable[str]) -> Iterator[str]:
+    """The same text, cut where the tokens do not change."""
+    rest = ""
+    for chunk in chunks:
+        rest += chunk
+        if len(rest) >= PIECE_CHARACTERS:
+            cut = next((found.end() for cut in CUTS if (found := cut.match(rest))), len(rest))
+            yield rest[:cut]
+            rest = rest[cut:]
+    if rest:
+        yield rest
+
+
+def text_of(record: dict[str, Any], key: str) -> str:
+    value = record.get(key)
+    if isinstance(value, (int, float)):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        raise Refusal(f'"{key}" must be text, not {json.dumps(value)[:60]}')
+    return value
+
+
+def messages_of(record: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    value = record.get(key)
+    if not isinstance(value, list) or not all(
+        isinstance(each, dict) and "role" in each and ("content" in each or "tool_calls" in each)
+        for each in value
+    ):
+        raise Refusal(f'"{key}" must be a list of objects with "role" and "content"')
+    return value
+
+
+class Encoder:
+    """Gives the entries of a token file: ids, with MASK on those that are no targets."""
+
+    def __init__(self, source: str, mask_prompts: bool) -> None:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        try:
+            import transformers  # type: ignore[import-not-found, unused-ignore]
+        except ImportError as error:
+            raise Refusal(f"{error}; run: pip install transformers jinja2") from error
+        remedy = "give the model's folder, with its tokenizer files"
+        try:
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                source, trust_remote_code=False
+            )
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise Refusal(f"cannot load a tokenizer from '{source}': {error}\n{remedy}") from error
+        if set(self.ids("a")) <= set(self.tokenizer.all_special_ids):
+            raise Refusal(f"'{source}' has no vocabulary; {remedy}")
+        self.vocab: int = max(self.tokenizer.get_vocab().values()) + 1
+        self.mask_prompts = mask_prompts
+        bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        self.start = masked([bos]) if self.tokenizer.encode("a")[0] == bos else []
+        self.end = [] if eos is None else [eos]
+
+    def ids(self, text: str) -> list[int]:
+        text.encode()  # The tokenizer's own error does not say that half a surrogate pair is wrong.
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def document(self, chunks: Iterable[str]) -> Iterator[list[int]]:
+        # Some tokenizers mark the start of a text, so each piece is given the end of the last.
+        context = ""
+        last: list[int] = []
+        for piece in pieces(chunks):
+            if not context:
+                yield self.start
+            before, both = self.ids(context), self.ids(context + piece)
+            last = both[len(before) :] if both[: len(before)] == before else self.ids(piece)
+            yield last
+            context = piece[-CONTEXT_CHARACTERS:]
+        if last and last[-1:] != self.end:
+            yield self.end
+
+    def completion(self, prompt: str, completion: str) -> list[int]:
+        ids = self.ids(prompt + completion)
+        count = common_length(self.ids(prompt), ids) if self.mask_prompts else 0
+        start = [] if masked(ids[:1]) == self.start else self.start
+        return (
+            start + masked(ids[:count]) + ids[count:] + ([] if ids[-1:] == self.end else self.end)
+        )
+
+    def render(self, messages: list[dict[str, Any]], tools: Any, *, ask: bool = False) -> str:
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=ask
+            )
+        except Exception as error:  # A template may raise anything.
+            raise Refusal(f"the chat template failed: {error}") from error
+        return str(text)
+
+    def chat(self, messages: list[dict[str, Any]], first: int, tools: Any) -> list[int]:
+        """Trains on what the assistant says from message `first` on."""
+        if not self.tokenizer.chat_template:
+            raise Refusal(
+                'this tokenizer has no chat template; use "prompt" and "completion" texts'
+            )
+        answers = [i for i in range(first, len(messages)) if messages[i]["role"] == "assistant"]
+        if not answers and self.mask_prompts:
+            raise Refusal('no message has the role "assistant", so nothing would be learnt')
+        whole = self.render(messages, tools)
+        ids = self.ids(whole)
+        if not self.mask_prompts:
+            return ids
+        entries = masked(ids)
+        for i in answers:
+            before = self.render(messages[:i], tools, ask=True) if i else ""
+            after = self.render(messages[: i + 1], tools)
+            if not (whole.startswith(before.rstrip()) and whole.startswith(after.rstrip())):
+                raise Refusal(
+                    "the chat template rewrites earlier turns, so the answers cannot be located; "
+                    'pass --train-on-prompts, or use "prompt" and "completion" texts'
+                )
+            begin, end = (common_length(self.ids(text), ids) for text in (before, after))
+            entries[begin:end] = ids[begin:end]
+        return entries
+
+    def record(self, record: Any) -> Iterable[list[int]]:
+        if not isinstance(record, dict):
+            raise Refusal(f"expected an object, but found {json.dumps(record)[:60]}")
+        # Tables with several kinds of row are exported with nulls.
+        keys = {key for key, value in record.items() if value is not None}
+        if "messages" in keys:
+            return [self.chat(messages_of(record, "messages"), 0, record.get("tools"))]
+        if {"prompt", "completion"} <= keys and isinstance(record["prompt"], list):
+            prompt = messages_of(record, "prompt")
+            messages = prompt + messages_of(record, "completion")
+            return [self.chat(messages, len(prompt), record.get("tools"))]
+        if {"prompt", "completion"} <= keys:
+            return [self.completion(text_of(record, "prompt"), text_of(record, "completion"))]
+        if "text" in keys:
+            return self.document([text_of(record, "text")])
+        raise Refusal(
+            f"the record has {sorted(keys)}; "
+            'give it "text", or "prompt" and "completion", or "messages"'
+        )
+
+
+def open_text(path: Path, encoding: str | None) -> IO[str]:
+    raw = cast(io.BufferedReader, gzip.open(path) if path.suffix == ".gz" else path.open("rb"))  # noqa: SIM115
+    start = raw.peek(4)
+    if start.startswith(codecs.BOM_UTF8):
+        encoding = "utf-8-sig"
+    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = encoding or "utf-16"
+    return io.TextIOWrapper(raw, encoding=encoding or "utf-8")
+
+
+def checked(chunks: Iterable[str]) -> Iterator[str]:
+    for chunk in chunks:
+        if "\0" in chunk:
+            raise Refusal("it has zero bytes; if it is UTF-16 text, pass --encoding utf-16-le")
+        yield chunk
+
+
+def parse(text: str, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise Refusal(f"line {line}: {error.msg}; write one JSON object on each line") from error
+
+
+def records(stream: IO[str]) -> Iterator[tuple[str, Any]]:
+    """Each with its place. A file that is one JSON list is read whole."""
+    for number, line in enumerate(checked(stream), 1):
+        line = line.lstrip("\ufeff")  # Files that were joined keep their marks.
+        if line.lstrip().startswith("["):
+            for index, record in enumerate(parse(line + stream.read(), number), 1):
+                yield f"record {index}", record
+        elif line.strip():
+            yield f"line {number}", parse(line.rstrip(), number)
+
+
+def entries_of(path: Path, encoder: Encoder, options: argparse.Namespace) -> Iterator[list[int]]:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in TABLE_SUFFIXES and not options.format:
+        raise Refusal("it is a table; convert it to JSON lines, or pass --format text")
+    with open_text(path, options.encoding) as stream:
+        if (options.format or ("json" if suffix in RECORD_SUFFIXES else "text")) == "text":
+            yield from encoder.document(checked(iter(lambda: stream.read(PIECE_CHARACTERS), "")))
+            return
+        for place, record in records(stream):
+            try:
+                yield from encoder.record(record)
+            except (Refusal, UnicodeEncodeError) as error:
+                raise Refusal(f"{place}: {error}") from error
+
+
+def all_entries(encoder: Encoder, options: argparse.Namespace) -> Iterator[list[int]]:
+    for path in options.inputs:
+        try:
+            yield from entries_of(path, encoder, options)
+        except UnicodeDecodeError as error:
+            raise Refusal(
+                f"{path} is not {error.encoding} text; name its encoding, as in --encoding cp1252"
+            ) from error
+        except (Refusal, EOFError, gzip.BadGzipFile, zlib.error, RecursionError) as error:
+            raise Refusal(f"{path}: {error}") from error
+
+
+def write(output: Path, vocab: int, entries: Iterable[list[int]]) -> tuple[int, int]:
+    """Returns the numbers of tokens and of targets. A failure leaves an older file as it was."""
+    partial = output.with_name(f"{output.name}.{os.getpid()}.partial")
+    tokens = targets = 0
+    try:
+        with partial.open("xb") as file:
+            file.seek(HEADER.size)
+            for ids in entries:
+                file.write(struct.pack(f"<{len(ids)}I", *ids))
+                targets += sum(entry < MASK for entry in ids[0 if tokens else 1 :])
+                tokens += len(ids)
+            if not targets:
+                raise Refusal("the input has nothing to learn from; give it some text")
+            file.seek(0)
+            file.write(HEADER.pack(MAGIC, 1, vocab, tokens))
+        partial.replace(output)
+    finally:
+        partial.unlink(missing_ok=True)
+    return tokens, targets
+
+
+def check_paths(options: argparse.Namespace) -> None:
+    for path in options.inputs:
+        if not path.exists() or path.is_dir():
+            raise Refusal(f"'{path}' is not a file; name the files to read")
+    if options.output.exists():
+        if not options.output.is_file():
+            raise Refusal(f"'{options.output}' is not a regular file; name a file to write")
+        with options.output.open("rb") as file:
+            if file.read(len(MAGIC)) not in (MAGIC, b""):
+                raise Refusal(
+                    f"'{options.output}' is no token file to replace; choose another name"
+                )
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+
+
+def encoding_name(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return name
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="text or JSON lines, plain or .gz")
+    add("--model", required=True, help="the model's folder, or its name on the hub")
+    add("--output", required=True, type=Path, help="the token file to write")
+    add("--format", choices=("text", "json"), help="by default json for .json, .jsonl and .ndjson")
+    add("--encoding", type=encoding_name, help="by default UTF-8, or what a byte-order mark says")
+    add("--train-on-prompts", action="store_true", help="mask no prompt from the loss")
+    options = parser.parse_args()
+    try:
+        check_paths(options)
+        encoder = Encoder(options.model, mask_prompts=not options.train_on_prompts)
+        tokens, targets = write(options.output, encoder.vocab, all_entries(encoder, options))
+    except (Refusal, OSError) as error:
+        print(f"make_tokens: {error}", file=sys.stderr)
+        return 2 if isinstance(error, Refusal) else 1
+    print(f"{options.output}: {tokens} tokens, of which {targets} count in the loss")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
