@@ -1,6 +1,8 @@
 #include "engine/environment.h"
 
-#include <array>
+#include <c10/util/StringUtil.h>
+
+#include <algorithm>
 #include <charconv>
 #include <cstdlib>
 
@@ -12,21 +14,22 @@ namespace {
 constexpr int kDefaultPort = 29500;
 constexpr int kLastPort = 65535;
 constexpr int kMostRanks = 1 << 20;
+/// The ports of jobs that name none. They lie below those that the system hands out by itself.
+constexpr int kFirstJobPort = 20000;
+constexpr int kJobPorts = 9473;  // A prime.
 
+/// The names of a launcher's variables.
 struct Launcher {
   const char* size;
   const char* rank;
   const char* local_rank;
-  const char* local_size;
 };
 
+constexpr Launcher kTorchrun = {"WORLD_SIZE", "RANK", "LOCAL_RANK"};
+constexpr Launcher kOpenMpi = {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
+                               "OMPI_COMM_WORLD_LOCAL_RANK"};
 // Slurm sets SLURM_NTASKS in a batch script too, but the step's size only under srun.
-constexpr std::array<Launcher, 3> kLaunchers = {{
-    {"WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"},
-    {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK",
-     "OMPI_COMM_WORLD_LOCAL_SIZE"},
-    {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID", nullptr},
-}};
+constexpr Launcher kSlurm = {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"};
 
 std::optional<int> integer_variable(const char* name, int least, int most) {
   const std::optional<std::string> text = variable(name);
@@ -55,18 +58,70 @@ std::string first_slurm_node(const std::string& list) {
   return name;
 }
 
-std::string host_of_rank_0(const Launcher& launcher, int size) {
+std::optional<int> size_from(const Launcher& launcher) {
+  return integer_variable(launcher.size, 1, kMostRanks);
+}
+
+/// The one that started this process, if any. Each may run inside those after it.
+const Launcher* innermost_launcher() {
+  const Launcher* outer = variable(kOpenMpi.size) ? &kOpenMpi
+                          : variable(kSlurm.size) ? &kSlurm
+                                                  : nullptr;
+  if (!size_from(kTorchrun)) return outer;
+  // Batch scripts that were written for PyTorch export WORLD_SIZE, and leave the rank to srun.
+  const bool echoes =
+      outer && !variable(kTorchrun.rank) && size_from(*outer) == size_from(kTorchrun);
+  return echoes ? outer : &kTorchrun;
+}
+
+bool is_on_one_machine(const Launcher& launcher, int size) {
+  if (&launcher == &kSlurm) return variable("SLURM_STEP_NUM_NODES") == "1";
+  const char* name = &launcher == &kOpenMpi ? "OMPI_COMM_WORLD_LOCAL_SIZE" : "LOCAL_WORLD_SIZE";
+  return integer_variable(name, 1, size) == size;
+}
+
+/// The machines that Slurm has given these ranks.
+std::optional<std::string> slurm_nodes(const Launcher& launcher) {
+  if (&launcher == &kTorchrun) return {};
+  // Under mpirun, the step is that of its daemons, which leaves out mpirun's own machine.
+  return variable(&launcher == &kSlurm ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST");
+}
+
+std::string host_of_rank_0(const Launcher& launcher, int rank, int size) {
   if (const auto named = variable("MASTER_ADDR")) return *named;
-  const bool slurm = launcher.local_size == nullptr;
-  if (slurm ? variable("SLURM_STEP_NUM_NODES") == "1"
-            : integer_variable(launcher.local_size, 1, size) == size) {
-    return "127.0.0.1";
+  if (is_on_one_machine(launcher, size)) return "127.0.0.1";
+  const char* remedy = &launcher == &kOpenMpi
+                           ? "pass mpirun -x MASTER_ADDR=<the name or address of rank 0's machine>"
+                           : "set it to the name or address of rank 0's machine";
+  const std::optional<std::string> nodes = slurm_nodes(launcher);
+  if (!nodes) {
+    throw UsageError(
+        c10::str(launcher.size, " is ", size, " but MASTER_ADDR is not set; ", remedy));
   }
-  if (const auto nodes = variable("SLURM_STEP_NODELIST"); slurm && nodes) {
-    return first_slurm_node(*nodes);
+  std::string first = first_slurm_node(*nodes);
+  if (const std::string own = variable("SLURMD_NODENAME").value_or(first);
+      rank == 0 && own != first) {
+    throw UsageError(c10::str("MASTER_ADDR is not set, so the others look for rank 0 on ", first,
+                              ", but it runs on ", own, "; ", remedy));
   }
-  throw UsageError(c10::str(launcher.size, " is ", size, " but MASTER_ADDR is not set; set it to ",
-                            "the name or address of rank 0's machine"));
+  return first;
+}
+
+/// Tells these ranks from those of another job on the same machine. torchrun needs no such name.
+std::string job_name(const Launcher& launcher) {
+  if (&launcher == &kOpenMpi) return variable("PMIX_NAMESPACE").value_or("");
+  const std::optional<std::string> job = variable("SLURM_JOB_ID");
+  if (&launcher != &kSlurm || !job) return "";
+  return *job + "." + variable("SLURM_STEP_ID").value_or("");
+}
+
+int port_for(const std::string& job) {
+  if (const auto named = integer_variable("MASTER_PORT", 1, kLastPort)) return *named;
+  if (job.empty()) return kDefaultPort;
+  int hash = 0;
+  for (const char letter : job)
+    hash = (hash * 257 + static_cast<unsigned char>(letter)) % kJobPorts;
+  return kFirstJobPort + hash;
 }
 
 }  // namespace
@@ -78,25 +133,36 @@ std::optional<std::string> variable(const char* name) {
 }
 
 Launch launch_from_environment() {
-  for (const Launcher& launcher : kLaunchers) {
-    const std::optional<int> size = integer_variable(launcher.size, 1, kMostRanks);
-    if (!size) continue;
-    if (*size == 1) return {{}, integer_variable(launcher.local_rank, 0, kMostRanks)};
-    const std::optional<int> rank = integer_variable(launcher.rank, 0, *size - 1);
-    if (!rank) {
-      throw UsageError(c10::str(launcher.size, " is set but ", launcher.rank, " is not; start the ",
-                                "ranks with `tessera launch` or torchrun, or set both"));
-    }
-    return {{.rank = *rank,
-             .size = *size,
-             .host = host_of_rank_0(launcher, *size),
-             .port = integer_variable("MASTER_PORT", 1, kLastPort).value_or(kDefaultPort),
-             .served_by_launcher = variable("TORCHELASTIC_USE_AGENT_STORE") == "True",
-             // torchrun keeps its store when it restarts the ranks.
-             .prefix = variable("TORCHELASTIC_RESTART_COUNT").value_or("")},
-            integer_variable(launcher.local_rank, 0, kMostRanks)};
+  const Launcher* launcher = innermost_launcher();
+  if (launcher == nullptr) return {};
+  const int size = size_from(*launcher).value_or(1);
+  const std::optional<int> local_rank = integer_variable(launcher->local_rank, 0, kMostRanks);
+  if (size == 1) return {{}, local_rank};
+  const std::optional<int> rank = integer_variable(launcher->rank, 0, size - 1);
+  if (!rank) {
+    throw UsageError(c10::str(launcher->size, " is set but ", launcher->rank, " is not; start the ",
+                              "ranks with `tessera launch` or torchrun, or set both"));
   }
-  return {};
+  const std::string job = job_name(*launcher);
+  return {{.rank = *rank,
+           .size = size,
+           .host = host_of_rank_0(*launcher, *rank, size),
+           .port = port_for(job),
+           .served_by_launcher =
+               launcher == &kTorchrun && variable("TORCHELASTIC_USE_AGENT_STORE") == "True",
+           .prefix = job},
+          local_rank};
+}
+
+bool is_launched_as_one_of(int ranks) {
+  const Launcher* launcher = innermost_launcher();
+  if (launcher == nullptr || !variable(launcher->rank)) return false;
+  const int size = size_from(*launcher).value_or(1);
+  if (size == ranks) return true;
+  // One task that starts the ranks itself is a usual way to fill a machine.
+  if (size == 1 && launcher != &kTorchrun) return false;
+  throw UsageError(c10::str("--ranks is ", ranks, ", but a launcher has set ", launcher->size, "=",
+                            size, "; leave --ranks out"));
 }
 
 }  // namespace tessera

@@ -14,6 +14,10 @@ struct Launch {
 /// What the variables of torchrun, Open MPI or Slurm say, in that order. With none, one rank.
 Launch launch_from_environment();
 
+/// For a program's `--ranks`: whether a launcher has already made this process one of so many.
+/// Throws `UsageError` if it has started another number.
+bool is_launched_as_one_of(int ranks);
+
 /// An environment variable, unless it is unset or empty.
 std::optional<std::string> variable(const char* name);
 

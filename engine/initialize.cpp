@@ -110,7 +110,7 @@ void open_store(EngineCore& core, const zero::Plan& plan, const EngineOptions& o
   offload::StoreOptions store = store_options(core.settings(), plan);
   store.threads = options.threads > 0
                       ? options.threads
-                      : std::max(1, offload::usable_cores() / core.ranks.local_size());
+                      : std::max(1, offload::usable_cores() / core.ranks.sharers_of_cores());
   store.log = core.log;
   if (!core.settings().trace_path.empty()) {
     Trace& trace =

@@ -8,12 +8,11 @@
 #include <ATen/ops/from_blob.h>
 
 #include <cstdlib>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "tessera/error.h"
 #include "zero/comm/message.h"
+#include "zero/comm/rendezvous.h"
 #include "zero/comm/sockets.h"
 
 namespace tessera::zero {
@@ -23,35 +22,17 @@ namespace {
 constexpr size_t kHeadBytes = 4096;
 constexpr int kUnansweredTag = 1 << 30;
 
-c10::intrusive_ptr<c10d::Store> open_store(Rendezvous& meeting) {
-  c10d::TCPStoreOptions options;
-  options.isServer = meeting.rank == 0 && !meeting.served_by_launcher;
-  options.waitWorkers = false;
-  options.timeout = meeting.timeout;
-  if (options.isServer) options.masterListenFd = listen_on(meeting.host, meeting.port);
-  if (meeting.broadcast) {
-    constexpr size_t kAddressBytes = 512;
-    std::string address = pack(meeting.host, meeting.port);
-    address.resize(kAddressBytes);
-    meeting.broadcast(address.data(), address.size());
-    unpack(address, meeting.host, meeting.port);
-  }
-  options.port = static_cast<uint16_t>(meeting.port);
-  return c10::make_intrusive<c10d::PrefixStore>(
-      "tessera/" + meeting.prefix, c10::make_intrusive<c10d::TCPStore>(meeting.host, options));
-}
-
-c10::intrusive_ptr<c10d::Backend> connect_gloo(const c10::intrusive_ptr<c10d::Store>& store,
-                                               const Rendezvous& meeting) {
+c10::intrusive_ptr<c10d::Backend> connect_gloo(const Meeting& meeting,
+                                               const Rendezvous& rendezvous) {
   using Gloo = c10d::ProcessGroupGloo;
-  const auto options = Gloo::Options::create(meeting.timeout);
+  const auto options = Gloo::Options::create(rendezvous.timeout);
   options->threads = 1;
   const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME");
   const std::string named = interfaces != nullptr ? interfaces : "";
   options->devices.push_back(
-      named.empty() ? Gloo::createDeviceForHostname(address_facing(meeting.host))
+      named.empty() ? Gloo::createDeviceForHostname(address_facing(meeting.address))
                     : Gloo::createDeviceForInterface(named.substr(0, named.find(','))));
-  return c10::make_intrusive<Gloo>(store, meeting.rank, meeting.size, options);
+  return c10::make_intrusive<Gloo>(meeting.store, rendezvous.rank, rendezvous.size, options);
 }
 
 at::Tensor bytes_from(std::string& text, size_t first) {
@@ -69,19 +50,20 @@ std::string first_line(const std::exception& error) {
 Mesh::Mesh(const Rendezvous& rendezvous)
     : rank_(rendezvous.rank), size_(rendezvous.size), timeout_(rendezvous.timeout) {
   if (size_ == 1) return;
-  Rendezvous meeting = rendezvous;
+  Rendezvous settled = rendezvous;
   try {
-    store_ = open_store(meeting);
-    gloo_ = connect_gloo(store_, meeting);
+    const Meeting meeting = meet(settled);
+    store_ = meeting.store;
+    gloo_ = connect_gloo(meeting, settled);
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
     throw PeerError(c10::str("rank ", rank_, " of ", size_, " could not join the others at ",
-                             meeting.host, ":", meeting.port,
+                             settled.host, ":", settled.port,
                              "; check that every rank has started and can reach that address (",
                              first_line(error), ")"));
   }
-  const std::string place = rendezvous.shared_memory ? host_name() : "";
+  const std::string place = rendezvous.shared_memory ? machine_identity() : "";
   if (std::ranges::count(share(place), place) != size_ || place.empty()) return;
   rings_ =
       SharedRings::connect(rank_, size_, [this](const std::string& own) { return share(own); });

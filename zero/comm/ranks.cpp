@@ -2,9 +2,12 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
+#include <sched.h>
 
 #include <algorithm>
+#include <cstring>
 
+#include "zero/comm/message.h"
 #include "zero/comm/sockets.h"
 
 namespace tessera::zero {
@@ -20,16 +23,31 @@ at::Tensor reduce_rows(const at::Tensor& rows, ReduceOp op) {
   return op == ReduceOp::mean ? sum / rows.size(0) : sum;
 }
 
+int count_sharers_of_cores(Mesh& mesh, const std::vector<std::string>& hosts) {
+  cpu_set_t own;
+  if (sched_getaffinity(0, sizeof(own), &own) != 0) std::memset(&own, 0xff, sizeof(own));
+  const std::vector<std::string> masks = mesh.share(pack(own));
+  int sharers = 0;
+  for (int peer = 0; peer < mesh.size(); ++peer) {
+    cpu_set_t common;
+    unpack(masks[peer], common);
+    CPU_AND(&common, &common, &own);
+    if (hosts[peer] == hosts[mesh.rank()] && CPU_COUNT(&common) > 0) ++sharers;
+  }
+  return sharers;
+}
+
 }  // namespace
 
 Ranks::Ranks(const Rendezvous& rendezvous, std::optional<int> local_rank)
     : mesh_(rendezvous), sequencer_(mesh_, [this] {
         for (const auto& channel : channels_) channel->finish();
       }) {
-  const std::vector<std::string> hosts = mesh_.share(host_name());
+  const std::vector<std::string> hosts = mesh_.share(machine_identity());
   const auto mine = hosts.begin() + rank();
   local_size_ = static_cast<int>(std::ranges::count(hosts, *mine));
   local_rank_ = local_rank.value_or(static_cast<int>(std::count(hosts.begin(), mine, *mine)));
+  sharers_of_cores_ = count_sharers_of_cores(mesh_, hosts);
 }
 
 Channel& Ranks::channel(at::Device device) {

@@ -14,13 +14,15 @@ namespace tessera::zero {
 /// What stands behind a `World`, and what all its engines share.
 class Ranks {
  public:
-  /// Collective. Without `local_rank`, ranks are numbered per host name.
+  /// Collective. Without `local_rank`, ranks are numbered per machine.
   Ranks(const Rendezvous& rendezvous, std::optional<int> local_rank);
 
   int rank() const { return mesh_.rank(); }
   int size() const { return mesh_.size(); }
   int local_rank() const { return local_rank_; }
   int local_size() const { return local_size_; }
+  /// The ranks that may run on this one's cores, itself included: fewer if a launcher binds them.
+  int sharers_of_cores() const { return sharers_of_cores_; }
   Mesh& mesh() { return mesh_; }
   Sequencer& sequencer() { return sequencer_; }
 
@@ -46,6 +48,7 @@ class Ranks {
   Sequencer sequencer_;
   int local_rank_ = 0;
   int local_size_ = 1;
+  int sharers_of_cores_ = 1;
   int64_t engines_ = 0;
 };
 

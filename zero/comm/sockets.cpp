@@ -10,6 +10,7 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <fstream>
 
 #include "tessera/error.h"
 
@@ -62,7 +63,7 @@ Address bound_to(int socket) {
 int listen_on(const std::string& host, int& port) {
   Address address = look_up(host, port);
   // Debian resolves a machine's own name to 127.0.1.1, so only these say that the run is local.
-  if (host != "localhost" && host != "::1" && !host.starts_with("127.")) {
+  if (!is_loopback(host)) {
     address = look_up(address.storage.ss_family == AF_INET ? "0.0.0.0" : "::", port);
   }
   const int listener = socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
@@ -90,10 +91,22 @@ std::string address_facing(const std::string& host) {
   return bound_to(probe).text().first;
 }
 
+std::string address_of(const std::string& host) { return look_up(host, 0).text().first; }
+
+bool is_loopback(const std::string& host) {
+  return host == "localhost" || host == "::1" || host.starts_with("127.");
+}
+
 std::string host_name() {
   std::array<char, NI_MAXHOST> name{};
   gethostname(name.data(), name.size() - 1);
   return name.data();
+}
+
+std::string machine_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  return host_name() + "/" + boot;
 }
 
 }  // namespace tessera::zero

@@ -1,0 +1,128 @@
+#include "engine/environment.h"
+
+#include <gmock/gmock.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <map>
+#include <set>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "tessera/error.h"
+
+namespace tessera {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+/// For its lifetime, the environment is these NAME=value words alone. The last of a name wins.
+class Variables {
+ public:
+  explicit Variables(const std::string& text) {
+    std::istringstream words(text);
+    for (std::string word; words >> word;) entries_[word.substr(0, word.find('='))] = word;
+    pointers_.reserve(entries_.size() + 1);
+    for (auto& entry : entries_) pointers_.push_back(entry.second.data());
+    pointers_.push_back(nullptr);
+    environ = pointers_.data();
+  }
+  Variables(const Variables&) = delete;
+  Variables& operator=(const Variables&) = delete;
+  ~Variables() { environ = before_; }
+
+ private:
+  char** before_ = environ;
+  std::map<std::string, std::string> entries_;
+  std::vector<char*> pointers_;
+};
+
+zero::Rendezvous read_from(const std::string& text) {
+  const Variables variables(text);
+  return launch_from_environment().rendezvous;
+}
+
+// As Slurm 22.05 and Open MPI 4.1 set them.
+const std::string kBatch =
+    " SLURM_JOB_ID=41 SLURM_NTASKS=4 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_JOB_NODELIST=n[08-11] ";
+const std::string kStep = kBatch +
+                          " SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2"
+                          " SLURM_STEP_NODELIST=n[09,11] SLURM_PROCID=3 SLURMD_NODENAME=n11 ";
+const std::string kMpirun =
+    " OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=2"
+    " OMPI_COMM_WORLD_LOCAL_RANK=1 PMIX_NAMESPACE=1905131521 ";
+
+TEST(Slurm, ABatchScriptWithoutSrunIsOneRank) { EXPECT_EQ(read_from(kBatch).size, 1); }
+
+TEST(Slurm, Rank0IsOnTheFirstNodeOfTheStep) {
+  const std::map<std::string, std::string> first_of = {{"n[09,11]", "n09"},
+                                                       {"gpu-a,gpu-b", "gpu-a"},
+                                                       {"a-1-[003-005,9],b[1-2]", "a-1-003"},
+                                                       {"r[1-2]n[07-08],x", "r1n07"},
+                                                       {"n[7].lab,n8", "n7.lab"}};
+  const std::string before = kStep + "SLURM_STEP_NODELIST=";
+  for (const auto& [list, first] : first_of) EXPECT_EQ(read_from(before + list).host, first);
+  EXPECT_EQ(read_from(kStep + "SLURM_STEP_NUM_NODES=1").host, "127.0.0.1");
+  EXPECT_EQ(read_from(kStep + "MASTER_ADDR=fast0").host, "fast0");
+}
+
+TEST(Slurm, Rank0OnAnotherNodeAsksForTheAddress) {
+  EXPECT_THAT([] { read_from(kStep + "SLURM_PROCID=0"); },
+              ThrowsMessage<UsageError>(HasSubstr("rank 0 on n09, but it runs on n11")));
+}
+
+TEST(Slurm, JobsAndStepsThatShareANodeGetPortsOfTheirOwn) {
+  std::set<int> ports;
+  for (int job = 990; job < 1010; ++job) {
+    for (int step = 0; step < 3; ++step) {
+      ports.insert(read_from(c10::str(kStep, "SLURM_JOB_ID=", job, " SLURM_STEP_ID=", step)).port);
+    }
+  }
+  EXPECT_EQ(ports.size(), 60U);
+  EXPECT_GE(*ports.begin(), 20000);
+  EXPECT_LT(*ports.rbegin(), 29500);
+  EXPECT_EQ(read_from(kStep).port, read_from(kStep + "SLURM_PROCID=1").port);
+  EXPECT_EQ(read_from(kStep + "MASTER_PORT=1234").port, 1234);
+}
+
+TEST(Slurm, AScriptMayExportWorldSizeAndLeaveTheRankToSrun) {
+  EXPECT_EQ(read_from(kStep + "WORLD_SIZE=4").rank, 3);
+  EXPECT_EQ(read_from(kStep + "WORLD_SIZE=1").size, 1);
+  EXPECT_THAT([] { read_from(kStep + "WORLD_SIZE=8"); },
+              ThrowsMessage<UsageError>(HasSubstr("WORLD_SIZE is set but RANK is not")));
+}
+
+TEST(Slurm, ALauncherInsideItWins) {
+  const zero::Rendezvous mpi = read_from(kStep + kMpirun);
+  EXPECT_EQ(mpi.rank, 5);
+  EXPECT_EQ(mpi.size, 8);
+  EXPECT_EQ(mpi.host, "n08");
+  EXPECT_EQ(mpi.port, read_from(kBatch + kMpirun).port);
+  EXPECT_EQ(read_from(kStep + "WORLD_SIZE=4 RANK=1 MASTER_ADDR=n09").rank, 1);
+}
+
+TEST(OpenMpi, OnSeveralMachinesAsksForTheAddress) {
+  EXPECT_THAT([] { read_from(kMpirun); },
+              ThrowsMessage<UsageError>(HasSubstr("mpirun -x MASTER_ADDR=")));
+  EXPECT_EQ(read_from(kMpirun + "OMPI_COMM_WORLD_LOCAL_SIZE=8").host, "127.0.0.1");
+}
+
+TEST(TheRanksFlag, StartsRanksOnlyWhereNoLauncherHas) {
+  const auto launched = [](const std::string& text, int ranks) {
+    const Variables variables(text);
+    return is_launched_as_one_of(ranks);
+  };
+  EXPECT_FALSE(launched("", 4));
+  EXPECT_FALSE(launched(kBatch + "WORLD_SIZE=4", 4));
+  EXPECT_FALSE(launched(kStep + "SLURM_STEP_NUM_TASKS=1", 4));
+  EXPECT_TRUE(launched(kStep, 4));
+  EXPECT_TRUE(launched(kMpirun, 8));
+  EXPECT_TRUE(launched("WORLD_SIZE=2 RANK=0", 2));
+  EXPECT_THAT([&] { launched(kMpirun, 2); },
+              ThrowsMessage<UsageError>(HasSubstr("OMPI_COMM_WORLD_SIZE=8; leave --ranks out")));
+}
+
+}  // namespace
+}  // namespace tessera

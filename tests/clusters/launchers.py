@@ -1,0 +1,242 @@
+"""Trains under real launchers, and compares the losses with those of one process.
+
+Usage: launchers.py FOLDER_OF_PROGRAMS TORCHRUN [CASE...]. Exits with 77 if it skipped them all.
+"""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+PROGRAMS = Path(sys.argv[1]).resolve()
+TORCHRUN = shutil.which(sys.argv[2])
+STEPS = 6
+PARAMETERS = 64 * 256 + 12 * 64 * 64  # At least: the embedding and one block.
+CONFIG = {
+    "train_batch_size": 4,
+    "optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "eps": 1e-6}},
+    "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
+}
+LAUNCHER_VARIABLES = re.compile(r"SLURM|OMPI_|MASTER_|GLOO_|TORCHELASTIC_|(LOCAL_)?(RANK|WORLD_)")
+ENVIRONMENT = {
+    **{name: value for name, value in os.environ.items() if not LAUNCHER_VARIABLES.match(name)},
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+}
+
+
+def train(output, *options, steps=STEPS):
+    words = "train --config config.json --data text --model gpt:layers=1,width=64,heads=2"
+    words += f" --seq-len 16 --steps {steps} --output {output}"
+    return [str(PROGRAMS / "tessera"), *words.split(), *options]
+
+
+def in_two_halves(between):
+    """A script that trains half of the steps, runs `between`, and resumes."""
+    first = shlex.join(train("run", "--save-every", "100", steps=STEPS // 2))
+    second = shlex.join(train("run", "--resume"))
+    return ["sh", "-ec", f"if [ ! -e failed ]; then {first}; {between}; fi; exec {second}"]
+
+
+# The other rank waits to be stopped. On a node of its own, torchrun counts no restart for it.
+FAIL_ON_RANK_0 = '[ "$RANK" = 0 ] || exec sleep 600; touch failed; exit 1'
+
+
+class Case(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(tempfile.mkdtemp())
+        self.addCleanup(shutil.rmtree, self.folder)
+        (self.folder / "config.json").write_text(json.dumps(CONFIG))
+        (self.folder / "text").write_text(" ".join(str(n * n) for n in range(2000)))
+
+    def run_together(self, *commands):
+        """Returns what each has printed."""
+        logs = [self.folder / f"log{n}" for n in range(len(commands))]
+        processes = []
+        try:
+            for command, log in zip(commands, logs, strict=True):
+                with log.open("w") as out:
+                    streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": out}
+                    processes.append(
+                        subprocess.Popen(command, cwd=self.folder, env=ENVIRONMENT, **streams)
+                    )
+            for process in processes:
+                self.assertEqual(process.wait(timeout=240), 0)
+        except BaseException:
+            for process in processes:
+                stop(process)
+            print(*(log.read_text() for log in logs), sep="\n", file=sys.stderr)
+            raise
+        return [log.read_text() for log in logs]
+
+    def losses(self, output):
+        lines = (self.folder / output / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line)["loss"] for line in lines]
+
+    def expect_close(self, losses, expected, count):
+        self.assertEqual((len(losses), len(expected)), (count, count))
+        gap = max(abs(a - b) for a, b in zip(losses, expected, strict=True))
+        self.assertLess(gap, 1e-5, f"{losses} against {expected}")
+        print(f"the losses are within {gap:.1e} of one process's")
+
+    def expect_losses_of_one_process(self, *outputs):
+        self.run_together(train("alone"))
+        for output in outputs:
+            self.expect_close(self.losses(output), self.losses("alone"), STEPS)
+
+    def expect_two_shards(self, output):
+        """Ranks that each trained alone would give the same losses."""
+        self.assertTrue(list((self.folder / output).glob("checkpoints/*/rank1.*")))
+
+
+def stop(process):
+    process.terminate()  # On which a launcher stops its ranks.
+    try:
+        process.wait(timeout=40)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+
+
+def ip(words):
+    return subprocess.run(["ip", *words.split()], check=True, capture_output=True, text=True).stdout
+
+
+@unittest.skipUnless(TORCHRUN, "found no torchrun")
+@unittest.skipUnless(shutil.which("ip") and shutil.which("unshare"), "needs ip and unshare")
+class Network(Case):
+    """Two network namespaces, with nothing but a cable between them."""
+
+    ADDRESSES = ("10.0.0.1", "10.0.0.2")
+
+    def setUp(self):
+        super().setUp()
+        self.spaces = [f"tessera-{os.getpid()}-{n}" for n in range(2)]
+        try:
+            for space in self.spaces:
+                ip(f"netns add {space}")
+                self.addCleanup(ip, f"netns delete {space}")
+            ip(f"-n {self.spaces[0]} link add cable type veth peer cable netns {self.spaces[1]}")
+            ip(f"netns exec {self.spaces[0]} unshare --uts --pid --fork --mount-proc true")
+        except subprocess.CalledProcessError as error:
+            self.skipTest(f"cannot make namespaces, which takes root: {error.stderr.strip()}")
+        for space, address in zip(self.spaces, self.ADDRESSES, strict=True):
+            ip(f"-n {space} address add {address}/24 dev cable")
+            ip(f"-n {space} link set cable up")
+            ip(f"-n {space} link set lo up")
+
+    def torchrun_on(self, node, names, options, program, isolation=""):
+        # As Debian does, a machine resolves its own name to loopback.
+        hosts = f"127.0.0.1 localhost\n127.0.1.1 {names[node]}\n"
+        if names[0] != names[1]:
+            hosts += f"{self.ADDRESSES[1 - node]} {names[1 - node]}\n"
+        (self.folder / f"hosts{node}").write_text(hosts)
+        enter = f"ip netns exec {self.spaces[node]} unshare --uts --mount {isolation}"
+        script = f'hostname {names[node]}; mount --bind hosts{node} /etc/hosts; exec "$@"'
+        options = f"--nnodes 2 --no-python {options}"
+        return [*enter.split(), "sh", "-ec", script, "sh", TORCHRUN, *options.split(), *program]
+
+    def expect_weights_on_the_cable(self):
+        (link,) = json.loads(ip(f"-n {self.spaces[1]} -json -stats link show cable"))
+        received = link["stats64"]["rx"]["bytes"]
+        # In each step, a rank gets the other's half of the weights and its own of the gradients.
+        self.assertGreater(received, STEPS * PARAMETERS * 4)
+        print(f"node 1 has received {received} bytes")
+
+
+class TwoHosts(Network):
+    def test_train_over_tcp_though_rank_0_finds_its_own_name_on_loopback(self):
+        names = ("node0", "node1")
+        options = "--master-addr node0 --master-port 29500 --node-rank"
+        self.run_together(
+            *(self.torchrun_on(n, names, f"{options} {n}", train("run")) for n in range(2))
+        )
+        self.expect_weights_on_the_cable()
+        self.expect_losses_of_one_process("run")
+
+
+class TwoContainers(Network):
+    def test_with_one_host_name_train_over_tcp_and_survive_a_restart_of_one(self):
+        def container(n):
+            options = f"--rdzv-backend c10d --rdzv-endpoint {self.ADDRESSES[0]}:29400 --rdzv-id job"
+            options += f" --rdzv-conf is_host={1 - n} --local-addr {self.ADDRESSES[n]}"
+            options += " --max-restarts 1"
+            program = in_two_halves(FAIL_ON_RANK_0)
+            isolation = "--pid --kill-child --mount-proc"
+            return self.torchrun_on(n, ("box", "box"), options, program, isolation)
+
+        self.run_together(container(0), container(1))
+        self.assertTrue((self.folder / "failed").exists())
+        self.expect_weights_on_the_cable()
+        self.expect_losses_of_one_process("run")
+
+
+@unittest.skipUnless(TORCHRUN, "found no torchrun")
+class Torchrun(Case):
+    def test_restarts_the_ranks_and_they_resume(self):
+        options = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+        options += " --nproc-per-node 2 --max-restarts 1 --no-python"
+        self.run_together([TORCHRUN, *options.split(), *in_two_halves(FAIL_ON_RANK_0)])
+        self.assertTrue((self.folder / "failed").exists())
+        self.expect_two_shards("run")
+        self.expect_losses_of_one_process("run")
+
+
+def has_open_mpi():
+    if not shutil.which("mpirun"):
+        return False
+    about = subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout
+    return "Open MPI" in about or "OpenRTE" in about
+
+
+def mpirun(ranks, *words):
+    return ["mpirun", "--oversubscribe", "--bind-to", "none", "-n", str(ranks), *words]
+
+
+@unittest.skipUnless(has_open_mpi(), "found no mpirun of Open MPI")
+class Mpirun(Case):
+    def test_two_jobs_share_a_machine(self):
+        self.run_together(*(mpirun(2, *train(name, "--save-every", "100")) for name in "ab"))
+        self.expect_two_shards("a")
+        self.expect_two_shards("b")
+        self.expect_losses_of_one_process("a", "b")
+
+    def test_a_script_runs_one_program_after_another(self):
+        self.run_together(mpirun(2, *in_two_halves("true")))
+        self.expect_two_shards("run")
+        self.expect_losses_of_one_process("run")
+
+
+@unittest.skipUnless(has_open_mpi(), "found no mpirun of Open MPI")
+@unittest.skipUnless((PROGRAMS / "example_mpi_subset").exists(), "the build found no MPI")
+class MpiApplication(Case):
+    def example(self, ranks):
+        return mpirun(ranks, "-x", "MASTER_ADDR=127.0.0.1", str(PROGRAMS / "example_mpi_subset"))
+
+    def test_trains_on_two_of_three_ranks_as_on_one(self):
+        logs = [self.run_together(self.example(ranks))[0] for ranks in (3, 2)]
+        two, one = ([float(loss) for loss in re.findall(r"loss (\S+)", log)] for log in logs)
+        self.expect_close(two, one, 20)
+        self.assertLess(two[-1], two[0] / 2)
+
+
+if __name__ == "__main__":
+    # As an ordinary error, after which the namespaces are still removed.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit("interrupted"))
+    arguments = [sys.argv[0], *sys.argv[3:]]
+    result = unittest.main(argv=arguments, verbosity=2, failfast=True, exit=False).result
+    if not result.wasSuccessful():
+        sys.exit(1)
+    sys.exit(77 if len(result.skipped) >= result.testsRun else 0)

@@ -1,0 +1,112 @@
+// LibTorch's headers show Gloo only under the macros that LibTorch itself was built with.
+#define USE_DISTRIBUTED
+#define USE_C10D_GLOO
+
+#include <gmock/gmock.h>
+#include <sched.h>
+#include <torch/torch.h>
+
+#include <chrono>
+#include <cstdlib>
+#include <string>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <vector>
+
+#include "engine/world_access.h"
+#include "tessera/engine.h"
+#include "tessera/error.h"
+#include "tests/support/ranks.h"
+
+namespace tessera::testing {
+namespace {
+
+using Gloo = c10d::ProcessGroupGloo;
+
+c10::intrusive_ptr<Gloo> gloo_group() {
+  const auto file = TemporaryFolder::shared().path() / "store";
+  const auto options = Gloo::Options::create();
+  options->devices.push_back(Gloo::createDeviceForHostname("127.0.0.1"));
+  // The ranks are numbered backwards, unlike those of the environment.
+  return c10::make_intrusive<Gloo>(c10::make_intrusive<c10d::FileStore>(file, world_size()),
+                                   world_size() - 1 - rank(), world_size(), options);
+}
+
+void expect_an_update_on_the_mean_gradient(const World& world) {
+  const auto model = std::make_shared<torch::nn::Module>();
+  const at::Tensor weight = model->register_parameter("weight", at::zeros({5}));
+  const Config config = Config::from_string(R"({"train_micro_batch_size_per_gpu": 1,
+      "optimizer": {"type": "SGD", "params": {"lr": 1}}, "zero_optimization": {"stage": 2}})");
+  Engine engine = Engine::initialize(model, config, {.world = world, .device = at::kCPU});
+  engine.backward(engine.forward([&] { return weight.sum() * (world.rank() + 1); }));
+  engine.step();
+  EXPECT_TRUE(weight.equal(at::full({5}, -1.5)));
+}
+
+const Scenario kFromGroup("from_group", [](const std::string& /*argument*/) {
+  const c10::intrusive_ptr<Gloo> gloo = gloo_group();
+  c10d::ProcessGroup group(c10::make_intrusive<c10d::HashStore>(), gloo->getRank(),
+                           gloo->getSize());
+  group.setDefaultBackend(c10d::ProcessGroup::GLOO);
+  group.setBackend(at::kCPU, c10d::ProcessGroup::GLOO, gloo);
+  for (const World& world : {World::from_group(*gloo), World::from_group(group)}) {
+    EXPECT_EQ(world.rank(), 1 - rank());
+    expect_an_update_on_the_mean_gradient(world);
+  }
+  std::vector<at::Tensor> ones{at::ones({1})};
+  gloo->allreduce(ones)->wait();
+  EXPECT_EQ(ones[0].item<int>(), 2);
+});
+
+TEST(AGlooGroup, GivesAWorldThatTrainsAndStaysUsable) {
+  for (const RankOutcome& outcome : kFromGroup.run()) {
+    EXPECT_EQ(outcome.exit_code, 0) << outcome.output;
+  }
+}
+
+const Scenario kBadAddress("bad_address", [](const std::string& /*argument*/) {
+  const c10::intrusive_ptr<Gloo> gloo = gloo_group();
+  setenv("MASTER_ADDR", "no such name", 1);
+  EXPECT_THAT([&] { World::from_group(*gloo); },
+              ::testing::ThrowsMessage<UsageError>(::testing::HasSubstr("set MASTER_ADDR")));
+});
+
+TEST(AGlooGroup, WhoseRank0CannotListenIsRefusedOnEveryRank) {
+  for (const RankOutcome& outcome : kBadAddress.run()) {
+    EXPECT_EQ(outcome.exit_code, 0) << outcome.output;
+  }
+}
+
+const Scenario kBound("bound", [](const std::string& argument) {
+  cpu_set_t cores;
+  ASSERT_EQ(sched_getaffinity(0, sizeof(cores), &cores), 0);
+  const int count = CPU_COUNT(&cores);
+  const int place = argument == "apart" ? rank() % count : 0;
+  for (int core = 0, seen = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &cores) && seen++ != place) CPU_CLR(core, &cores);
+  }
+  ASSERT_EQ(sched_setaffinity(0, sizeof(cores), &cores), 0);
+  const World world = World::from_environment();
+  EXPECT_EQ(WorldAccess::ranks(world).sharers_of_cores(), argument == "apart" && count > 1 ? 1 : 2);
+});
+
+TEST(BoundRanks, DivideTheirCoresOnlyWithThoseBoundToTheSame) {
+  for (const char* argument : {"apart", "together"}) {
+    for (const RankOutcome& outcome : kBound.run({.argument = argument})) {
+      EXPECT_EQ(outcome.exit_code, 0) << argument << ": " << outcome.output;
+    }
+  }
+}
+
+const Scenario kAbsentRank("absent_rank", [](const std::string& /*argument*/) {
+  if (rank() == 0) World::from_environment({.timeout = std::chrono::seconds(2)});
+});
+
+TEST(TheRollCall, NamesARankThatNeverComes) {
+  EXPECT_THAT(kAbsentRank.run()[0].output, ::testing::HasSubstr("rank 1 has not come"));
+}
+
+}  // namespace
+}  // namespace tessera::testing
