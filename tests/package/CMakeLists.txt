@@ -1,0 +1,10 @@
+# from_git.sh compiles the library anew, so it is left to `./dev package --check-git`.
+set(_scripts as_subdirectory)
+if(TESSERA_INSTALL)
+  list(APPEND _scripts from_archive)
+endif()
+foreach(script IN LISTS _scripts)
+  add_test(NAME package_${script}
+           COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/${script}.sh" "${PROJECT_BINARY_DIR}")
+  set_tests_properties(package_${script} PROPERTIES TIMEOUT 900)
+endforeach()

@@ -1,0 +1,16 @@
+# A project that needs none of LibTorch's headers, and so builds in a moment.
+cmake_minimum_required(VERSION 3.22)
+project(probe CXX)
+
+if(CHECKOUT)
+  add_subdirectory("${CHECKOUT}" tessera)
+else()
+  find_package(tessera REQUIRED)
+  find_package(tessera REQUIRED)  # As another part of a project would.
+endif()
+enable_testing()
+
+file(WRITE "${PROJECT_BINARY_DIR}/probe.cpp"
+     "#include <tessera/config.h>\nint main() { tessera::Config::from_string(\"{}\"); }\n")
+add_executable(probe "${PROJECT_BINARY_DIR}/probe.cpp")
+target_link_libraries(probe PRIVATE tessera::tessera)
