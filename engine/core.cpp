@@ -113,6 +113,7 @@ void EngineCore::drop_gradients() {
   hooks->uncover();
   window->reset();
   reducer->clear();
+  reporter.drop_loss();
   contributed = window_spoilt = false;
 }
 

@@ -13,6 +13,7 @@
 #include "engine/inventory.h"
 #include "engine/loss_scaler.h"
 #include "engine/optim/optimizers.h"
+#include "engine/reporter.h"
 #include "engine/trace.h"
 #include "engine/window.h"
 #include "tessera/engine.h"
@@ -92,6 +93,7 @@ struct EngineCore {
   std::optional<zero::GradientHooks> hooks;
   std::optional<Window> window;
   std::optional<LossScaler> scaler;
+  Reporter reporter{*this};
 
   std::map<std::string, Stateful> statefuls;
   std::map<std::string, std::weak_ptr<Averages>> averages;

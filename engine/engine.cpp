@@ -90,13 +90,24 @@ void Engine::unfreeze(const std::vector<std::string>& patterns) {
 
 std::vector<ParameterInfo> Engine::parameter_table() const { return core().optimizers->table(); }
 
+void Engine::record(const std::string& name, double value) { core().reporter.record(name, value); }
+
+const Config& Engine::config() const {
+  core().reporter.note_micro_batch_read();
+  return core().resolved.config;
+}
+
+int64_t Engine::train_micro_batch_size_per_gpu() const {
+  core().reporter.note_micro_batch_read();
+  return core().window->batch().micro;
+}
+
 int Engine::rank() const { return world().rank(); }
 int Engine::local_rank() const { return world().local_rank(); }
 int Engine::world_size() const { return world().size(); }
 const World& Engine::world() const { return core().world; }
 at::Device Engine::device() const { return core().shards->plan().device; }
 at::ScalarType Engine::dtype() const { return scalar_type(core().settings().precision.weights); }
-const Config& Engine::config() const { return core().resolved.config; }
 std::shared_ptr<torch::nn::Module> Engine::module() const { return core().model; }
 MemoryReport Engine::memory() const { return core().store->ledger().report(); }
 
@@ -119,7 +130,6 @@ int64_t Engine::global_samples() const { return core().counters.global_samples; 
 int64_t Engine::micro_steps() const { return core().counters.micro_steps; }
 int64_t Engine::skipped_steps() const { return core().counters.skipped_steps; }
 int64_t Engine::train_batch_size() const { return core().window->batch().global; }
-int64_t Engine::train_micro_batch_size_per_gpu() const { return core().window->batch().micro; }
 int64_t Engine::gradient_accumulation_steps() const { return core().window->batch().accumulation; }
 int Engine::zero_optimization_stage() const { return core().settings().zero.stage; }
 bool Engine::fp16_enabled() const { return dtype() == at::kHalf; }

@@ -10,6 +10,7 @@
 #include "engine/memory_check.h"
 #include "engine/modules/recipes.h"
 #include "engine/planning.h"
+#include "engine/trial.h"
 #include "offload/host/limits.h"
 #include "tessera/error.h"
 #include "zero/comm/message.h"
@@ -24,7 +25,8 @@ void compare_configs(EngineCore& core) {
     std::vector<std::string> differences =
         config::differences(Config::from_string(texts[0]), Config::from_string(texts[rank]));
     std::erase_if(differences, [](const std::string& line) {
-      return fits("*nvme_path*", line) || fits("tessera.trace*", line);
+      return fits("*nvme_path*", line) || fits("tessera.trace*", line) ||
+             fits("*.output_path: *", line) || fits("*.job_name: *", line);
     });
     if (differences.empty()) continue;
     throw PeerError(c10::str("ranks 0 and ", rank, " have different configs; give them the same: ",
@@ -58,14 +60,6 @@ void compare_setups(EngineCore& core, std::span<const optim::Recipe> recipes, at
   }
 }
 
-int state_arrays_of(const kernels::Rule& rule) {
-  int arrays = 0;
-  for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
-    if (kernels::state_name(rule, slot) != nullptr) ++arrays;
-  }
-  return arrays;
-}
-
 /// What is certain before the optimizers exist. They are counted once they do.
 std::vector<Outlook> first_outlooks(const EngineCore& core,
                                     std::span<const optim::Recipe> recipes) {
@@ -75,7 +69,7 @@ std::vector<Outlook> first_outlooks(const EngineCore& core,
     const auto* rule = configured ? std::get_if<kernels::Rule>(&configured->algorithm) : nullptr;
     for (const size_t index : recipe.members) {
       outlooks[index].trains = core.inventory->parameters()[index].tensor.requires_grad();
-      outlooks[index].state_arrays = rule != nullptr ? state_arrays_of(*rule) : 0;
+      outlooks[index].state_arrays = rule != nullptr ? kernels::state_arrays(*rule) : 0;
     }
   }
   return outlooks;
@@ -91,9 +85,21 @@ std::vector<Outlook> last_outlooks(EngineCore& core) {
     outlook.trains =
         parameter.tensor.requires_grad() || core.freezer->thaws().contains(parameter.index);
     outlook.opaque = managed.opaque() != nullptr;
-    outlook.state_arrays = outlook.opaque ? 1 : state_arrays_of(managed.rule(seat->group));
+    outlook.state_arrays = outlook.opaque ? 1 : kernels::state_arrays(managed.rule(seat->group));
   }
   return outlooks;
+}
+
+config::ModelSize size_of(const Inventory& inventory, std::span<const Outlook> outlooks) {
+  config::ModelSize size;
+  for (size_t i = 0; i < outlooks.size(); ++i) {
+    const int64_t numel = inventory.parameters()[i].tensor.numel();
+    size.parameters += numel;
+    if (!outlooks[i].trains) continue;
+    size.trained += numel;
+    size.state_elements += numel * outlooks[i].state_arrays;
+  }
+  return size;
 }
 
 /// What the model's own copy of its parameters gives back to the host.
@@ -112,7 +118,7 @@ void open_store(EngineCore& core, const zero::Plan& plan, const EngineOptions& o
                       ? options.threads
                       : std::max(1, offload::usable_cores() / core.ranks.sharers_of_cores());
   store.log = core.log;
-  if (!core.settings().trace_path.empty()) {
+  if (!core.settings().trace_path.empty() && !in_trial()) {
     Trace& trace =
         core.trace.emplace(core.settings().trace_path, core.ranks.rank(), core.ranks.size());
     store.spans = [&trace](const offload::Span& span) { trace.add(span); };
@@ -125,7 +131,8 @@ void open_store(EngineCore& core, const zero::Plan& plan, const EngineOptions& o
 /// Reads and checks all that it can without changing the model.
 std::vector<optim::Recipe> examine(EngineCore& core, const Config& config,
                                    const EngineOptions& options, at::Device device) {
-  core.resolved = config::resolve(config, optim::resolve_options(options, core.ranks.size()));
+  core.resolved = config::resolve(core.reporter.begin(config),
+                                  optim::resolve_options(options, core.ranks.size()));
   for (const config::Remark& remark : core.resolved.remarks) core.log(remark.level, remark.text);
   compare_configs(core);
   const Inventory& inventory = core.inventory.emplace(core.model, options.modules);
@@ -138,6 +145,7 @@ std::vector<optim::Recipe> examine(EngineCore& core, const Config& config,
   std::vector<optim::Recipe> recipes =
       optim::write_recipes(core.settings(), options, inventory, core.log);
   compare_setups(core, recipes, device);
+  core.reporter.open(options.monitors);
   return recipes;
 }
 
@@ -210,6 +218,7 @@ void assemble(EngineCore& core, const Config& config, const EngineOptions& optio
   }
 
   const std::vector<Outlook> outlooks = first_outlooks(core, recipes);
+  core.reporter.note_plan(size_of(inventory, outlooks), device, host_bytes_of(inventory));
   std::vector<bool> trains(outlooks.size());
   for (size_t i = 0; i < trains.size(); ++i) trains[i] = outlooks[i].trains;
   const std::vector<zero::ParameterSpec> specs = specify(settings, inventory, trains, core.log);

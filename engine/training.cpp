@@ -15,6 +15,24 @@
 namespace tessera {
 namespace {
 
+void run_model(EngineCore& core, const std::function<void()>& fn) {
+  const zero::Plan& plan = core.shards->plan();
+  std::optional<at::ScalarType> autocast;
+  if (const auto given = core.settings().precision.autocast) autocast = scalar_type(*given);
+  const c10::DeviceGuard on_device(plan.device);
+  // The cache would keep every weight's copy, even in evaluation.
+  const AutocastScope precision(plan.device.type(), autocast, /*cache=*/!plan.shards_weights());
+  if (!plan.shards_weights()) {
+    core.adopt_moved();
+    return timed(core.store->options().spans, offload::Lane::compute, "forward", {}, 0, fn);
+  }
+  // Evaluation often takes another way through the model, so it learns a script of its own.
+  core.call({.name = "forward", .variant = at::GradMode::is_enabled() ? 1 : 0},
+            [&](const zero::Ballots& /*ballots*/) {
+              zero::Gatherer::run(core.ranks, zero::Gatherer::Pass::forward, fn);
+            });
+}
+
 void check_backward(EngineCore& core, const at::Tensor& loss, std::optional<double> weight) {
   core.optimizers->rescan();
   if (core.optimizers->all().empty()) core.optimizers->named("");  // Throws.
@@ -58,16 +76,21 @@ void run_autograd(EngineCore& core, const at::Tensor& loss, bool retain_graph) {
 struct Verdict {
   bool applied = false;
   std::optional<std::string> overflow;  ///< A parameter whose gradient is not finite.
+  LossSum loss = {};
 };
 
 Verdict run_update(EngineCore& core) {
   optim::Optimizers& optimizers = *core.optimizers;
   zero::Ballots stances = core.sequencer().meet(
       c10::str("an update on micro-batches of total weight ", core.window->progress.total),
-      zero::pack(optimizers.ballot(), core.reducer->ballot()));
+      zero::pack(optimizers.ballot(), core.reducer->ballot(), core.reporter.loss()));
   zero::Ballots arrivals(stances.size());
+  LossSum loss;
   for (size_t rank = 0; rank < stances.size(); ++rank) {
-    zero::unpack(std::string(stances[rank]), stances[rank], arrivals[rank]);
+    LossSum theirs;
+    zero::unpack(std::string(stances[rank]), stances[rank], arrivals[rank], theirs);
+    loss.weighted += theirs.weighted;
+    loss.weight += theirs.weight;
   }
   optimizers.compare(stances);
 
@@ -80,7 +103,7 @@ Verdict run_update(EngineCore& core) {
   }
   const std::optional<double> mean = core.window->mean_factor();
   const double scale = mean.value_or(0) / core.scaler->state.scale;
-  Verdict verdict{.overflow = optimizers.measure(used, scale)};
+  Verdict verdict{.overflow = optimizers.measure(used, scale), .loss = loss};
   verdict.applied = mean && !verdict.overflow;
   if (verdict.applied) optimizers.update(used, scale);
   average_statistics(*core.inventory, core.ranks, core.contributed);
@@ -110,7 +133,8 @@ void count_overflow(EngineCore& core, const std::string& parameter) {
 StepResult close_window(EngineCore& core, const Verdict& verdict) {
   Counters& counters = core.counters;
   ++counters.global_steps;
-  counters.global_samples += core.window->samples();
+  const int64_t samples = core.window->samples();
+  counters.global_samples += samples;
   counters.last_applied = verdict.applied;
   core.drop_gradients();
   if (core.trace) core.trace->add(core.store->ledger().report());
@@ -124,6 +148,7 @@ StepResult close_window(EngineCore& core, const Verdict& verdict) {
     if (verdict.overflow) count_overflow(core, *verdict.overflow);
   }
   if (core.trace) core.trace->flush();
+  core.reporter.after_update(verdict.loss, samples);
   return verdict.applied ? StepResult::applied : StepResult::skipped;
 }
 
@@ -137,27 +162,15 @@ void end_micro_step(EngineCore& core) {
 
 at::Tensor Engine::to_device(const at::Tensor& input) const {
   if (!input.defined()) return input;
+  core().reporter.note_input(input);
   const bool casts = core().settings().precision.cast_inputs && input.is_floating_point();
   return input.to(device(), casts ? dtype() : input.scalar_type());
 }
 
 void Engine::run_forward(const std::function<void()>& fn) {
-  EngineCore& engine = core();
-  const zero::Plan& plan = engine.shards->plan();
-  std::optional<at::ScalarType> autocast;
-  if (const auto given = engine.settings().precision.autocast) autocast = scalar_type(*given);
-  const c10::DeviceGuard on_device(plan.device);
-  // The cache would keep every weight's copy, even in evaluation.
-  const AutocastScope precision(plan.device.type(), autocast, /*cache=*/!plan.shards_weights());
-  if (!plan.shards_weights()) {
-    engine.adopt_moved();
-    return timed(engine.store->options().spans, offload::Lane::compute, "forward", {}, 0, fn);
-  }
-  // Evaluation often takes another way through the model, so it learns a script of its own.
-  engine.call({.name = "forward", .variant = at::GradMode::is_enabled() ? 1 : 0},
-              [&](const zero::Ballots& /*ballots*/) {
-                zero::Gatherer::run(engine.ranks, zero::Gatherer::Pass::forward, fn);
-              });
+  if (!at::GradMode::is_enabled())
+    return run_model(core(), fn);  // Evaluation is no part of a step.
+  core().reporter.time(Reporter::Phase::forward, [&] { run_model(core(), fn); });
 }
 
 void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
@@ -182,21 +195,22 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
     engine.window_spoilt = true;
     engine.contributed |= own.factor > 0;
     engine.ranks.loss_weight = own.factor;
-    run_autograd(engine, loss, options.retain_graph);
+    engine.reporter.time(Reporter::Phase::autograd,
+                         [&] { run_autograd(engine, loss, options.retain_graph); });
     engine.reducer->end();
   };
   // Ranks that disagree on the window are in different calls, which is an error on all.
   const char* name = !engine.holds ? "backward"
                      : sends       ? "backward at the end of a window"
                                    : "backward inside a window";
-  engine.call({.name = name,
-               .ballot = zero::pack(own),
-               .check =
-                   [&] {
-                     engine.require_sound_window();
-                     check_backward(engine, loss, options.weight);
-                   }},
-              body);
+  const auto check = [&] {
+    engine.require_sound_window();
+    check_backward(engine, loss, options.weight);
+  };
+  engine.reporter.time(Reporter::Phase::backward, [&] {
+    engine.call({.name = name, .ballot = zero::pack(own), .check = check}, body);
+  });
+  engine.reporter.note_loss(loss, own);
   engine.window_spoilt = false;
 }
 
@@ -228,13 +242,14 @@ StepResult Engine::step() {
     return StepResult::accumulating;
   }
   Verdict verdict;
-  engine.call_on_shards("step", [&] {
+  const auto update = [&] {
     const bool saved = engine.saving.valid() &&
                        engine.saving.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
     if (saved) engine.finish_saving();
     check();
     verdict = run_update(engine);
-  });
+  };
+  engine.reporter.time(Reporter::Phase::step, [&] { engine.call_on_shards("step", update); });
   engine.broken.clear();
   end_micro_step(engine);
   return close_window(engine, verdict);

@@ -28,4 +28,12 @@ const char* state_name(const Rule& rule, int slot) {
   return std::visit([](const auto& held) { return state_names(held); }, rule).at(slot);
 }
 
+int state_arrays(const Rule& rule) {
+  int arrays = 0;
+  for (int slot = 0; slot < kStateSlots; ++slot) {
+    if (state_name(rule, slot) != nullptr) ++arrays;
+  }
+  return arrays;
+}
+
 }  // namespace tessera::kernels

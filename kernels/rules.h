@@ -63,5 +63,7 @@ inline constexpr int kStateSlots = 3;
 
 /// LibTorch's name for what `rule` keeps in `slot`, or null if it keeps nothing there.
 const char* state_name(const Rule& rule, int slot);
+/// How many slots `rule` uses.
+int state_arrays(const Rule& rule);
 
 }  // namespace tessera::kernels

@@ -5,6 +5,7 @@
 #include "engine/checkpoint/reader.h"
 #include "engine/core.h"
 #include "engine/files/tensors.h"
+#include "engine/trial.h"
 #include "tessera/error.h"
 
 namespace tessera {
@@ -89,6 +90,7 @@ std::vector<std::string> export_weights(const std::filesystem::path& checkpoint,
 void Engine::save_16bit_model(const std::filesystem::path& path,
                               std::optional<at::ScalarType> dtype) {
   EngineCore& engine = core();
+  if (in_trial()) return;
   const at::ScalarType target = dtype.value_or(this->dtype());
   engine.call_on_shards("save_16bit_model", [&] {
     require_float(target);

@@ -274,6 +274,7 @@ std::optional<LoadReport> Engine::load_checkpoint(const std::filesystem::path& f
       report = std::move(planned);
     });
   });
+  if (report && !options.load_module_only) engine.reporter.after_load();
   return report;
 }
 

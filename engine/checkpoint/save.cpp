@@ -2,6 +2,7 @@
 
 #include "engine/checkpoint/optimizer_state.h"
 #include "engine/files/tensors.h"
+#include "engine/trial.h"
 #include "offload/host/limits.h"
 #include "tessera/error.h"
 #include "zero/comm/message.h"
@@ -154,6 +155,7 @@ std::filesystem::path Engine::save_checkpoint(const std::filesystem::path& folde
       std::filesystem::absolute(folder.empty() ? "." : folder),
       options.tag.empty() ? c10::str("global_step", global_steps()) : options.tag,
       options.save_latest, options.keep_last};
+  if (in_trial()) return folder / destination.tag;
   auto draft = std::make_shared<Draft>();
   bool in_background = false;
   engine.call_on_shards("save_checkpoint", [&] {

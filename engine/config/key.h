@@ -64,6 +64,7 @@ struct Key {
   Key harmless() const { return with(&Key::effect, Effect::harmless); }
   Key idle() const { return with(&Key::effect, Effect::idle); }
   Key unsupported() const { return with(&Key::effect, Effect::unsupported); }
+  Key lenient() const { return with(&Key::forgiving, true); }
   Key strict() const { return with(&Key::unknown, Unknown::error); }
   Key open() const { return with(&Key::unknown, Unknown::ignored); }
 
@@ -91,6 +92,7 @@ struct Key {
   Unknown unknown = Unknown::warning;
   Node fallback = {};
   bool required = false;
+  bool forgiving = false;  ///< A value that does not fit gets a warning, and the default.
   std::optional<Bound> lower = {};
   std::optional<Bound> upper = {};
   std::vector<Choice> choices = {};

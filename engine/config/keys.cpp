@@ -43,6 +43,18 @@ Key monitor(const char* name, std::initializer_list<const char*> details) {
   return declared.idle();
 }
 
+Key file_monitor(const char* name, const char* help) {
+  return section(name, help,
+                 {flag("enabled", false).tuning(),
+                  text("output_path", "Unset, the working folder.").tuning().lenient(),
+                  text("job_name", "The folder in it that gets the files.")
+                      .otherwise("DeepSpeedJobName")
+                      .tuning()
+                      .lenient()})
+      .strict()
+      .tuning();
+}
+
 Key fp16_key() {
   return section(
       "fp16", "Training in fp16, with fp32 masters and loss scaling.",
@@ -218,6 +230,10 @@ std::vector<Key> training_keys() {
       key(Type::flag, "zero_force_ds_cpu_optimizer",
           "If true, refuses an optimizer passed in code under offload.")
           .tuning(),
+      number("steps_per_print", "Logs a line after every so many updates. Unset, none.")
+          .tuning()
+          .lenient(),
+      flag("wall_clock_breakdown", false, "Times forward, backward and step.").tuning().lenient(),
       optimizer_key(),
       scheduler_key(),
       fp16_key().strict(),
@@ -237,6 +253,8 @@ std::vector<Key> training_keys() {
                flag("contiguous_memory_optimization", false).idle(),
                flag("synchronize_checkpoint_boundary", false).idle(), flag("profile", false).idle(),
                integer("number_checkpoints").idle()}),
+      file_monitor("csv_monitor", "Writes each curve to a CSV file."),
+      file_monitor("tensorboard", "Writes the curves to a TensorBoard event file."),
       tessera_key().strict()};
 }
 
@@ -252,8 +270,6 @@ std::vector<Key> hint_keys() {
       flag("graph_harvesting", false).idle(),
       flag("dataloader_drop_last", false).idle(),
       integer("vocabulary_size").idle(),
-      number("steps_per_print").idle(),
-      flag("wall_clock_breakdown", false).idle(),
       flag("memory_breakdown", false).idle(),
       flag("dump_state", false).idle(),
       key(Type::anything, "log_level").idle(),
@@ -267,8 +283,6 @@ std::vector<Key> hint_keys() {
                key(Type::anything, "parallel_write").idle()})
           .idle(),
       section("timers", "", {monitor("throughput", {"synchronized"}).strict()}).idle(),
-      monitor("tensorboard", {"output_path", "job_name"}).strict(),
-      monitor("csv_monitor", {"output_path", "job_name"}).strict(),
       monitor("wandb", {"group", "team", "project"}).strict(),
       monitor("comet", {"samples_log_interval", "project", "workspace", "api_key",
                         "experiment_name", "experiment_key", "online", "mode"})

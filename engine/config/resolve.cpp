@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 
 #include "engine/config/algorithms.h"
 #include "engine/config/batch.h"
@@ -21,6 +22,20 @@ std::vector<std::string> texts_at(const Cursor& at) {
   std::vector<std::string> texts;
   for (const Cursor& item : at.items()) texts.push_back(item.text());
   return texts;
+}
+
+std::optional<std::string> monitor_folder(const Cursor& at) {
+  if (!at["enabled"].flag()) return std::nullopt;
+  return std::filesystem::path(at["output_path"].text()) / at["job_name"].text();
+}
+
+MonitorSettings monitors_at(const Cursor& root) {
+  constexpr double kNever = 1e18;
+  const double steps = std::clamp(std::ceil(root["steps_per_print"].number()), 0.0, kNever);
+  return {.steps_per_print = static_cast<int64_t>(steps),
+          .wall_clock_breakdown = root["wall_clock_breakdown"].flag(),
+          .csv_folder = monitor_folder(root["csv_monitor"]),
+          .tensorboard_folder = monitor_folder(root["tensorboard"])};
 }
 
 /// Turns a validated config into settings, and checks how its keys fit together.
@@ -46,6 +61,7 @@ class SettingsReader {
     settings.checkpoint_on_host = root_["activation_checkpointing"]["cpu_checkpointing"].flag();
     settings.synchronous = own_["synchronous"].flag();
     settings.trace_path = own_["trace"].text();
+    settings.monitors = monitors_at(root_);
     return settings;
   }
 

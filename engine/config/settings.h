@@ -140,6 +140,13 @@ struct FreezeRule {
   std::optional<int64_t> until_update;
 };
 
+struct MonitorSettings {
+  int64_t steps_per_print = 0;  ///< 0 is never.
+  bool wall_clock_breakdown = false;
+  std::optional<std::string> csv_folder;
+  std::optional<std::string> tensorboard_folder;
+};
+
 struct Settings {
   BatchSettings batch;
   PrecisionSettings precision;
@@ -151,6 +158,7 @@ struct Settings {
   bool checkpoint_on_host = false;  ///< activation_checkpointing.cpu_checkpointing
   bool synchronous = false;
   std::string trace_path;
+  MonitorSettings monitors;
 };
 
 }  // namespace tessera::config

@@ -128,7 +128,7 @@ class Validator {
     if (!value.is_null() || key.type == Type::algorithm) return value;
     // DeepSpeed lets nonsense pass in a loose section, and so do we where it has no effect.
     const bool matters = key.honoured() || key.effect == Effect::unsupported;
-    complain(in_strict || matters, at, misfit_text(key, at.node()));
+    complain((in_strict || matters) && !key.forgiving, at, misfit_text(key, at.node()));
     return guess(key, at);
   }
 

@@ -25,7 +25,8 @@ TEST(Estimate, EachStageShardsOneMoreKind) {
   EXPECT_THAT(stage("0"), ElementsAre(16, 16, 0, 32));
   EXPECT_THAT(stage("3"), ElementsAre(4, 4, 0, 8));
   EXPECT_THAT(stage("0", bf16), ElementsAre(8, 16, 16, 32));
-  EXPECT_THAT(stage("1", bf16), ElementsAre(8, 16, 4, 8));
+  EXPECT_THAT(stage("1", bf16), ElementsAre(8, 4, 4, 8));
+  EXPECT_THAT(stage("1", bf16 + ", gradient_accumulation_steps: 2"), ElementsAre(8, 16, 4, 8));
   EXPECT_THAT(stage("2", bf16), ElementsAre(8, 4, 4, 8));
   EXPECT_THAT(stage("3", bf16), ElementsAre(2, 4, 4, 8));
   EXPECT_THAT(stage("3", bf16 + ", data_types: {grad_accum_dtype: 'bf16'}"),
@@ -52,13 +53,13 @@ TEST(Estimate, OffloadMovesBytesToItsTier) {
       offload_param: {device: "cpu"}
       offload_optimizer: {device: "nvme", nvme_path: "/swap", ratio: 0.75}})";
   EXPECT_THAT(bytes_on(MemoryTier::device, nvme, 16), ElementsAre(0, 4, 4, 8));
-  EXPECT_THAT(bytes_on(MemoryTier::host, nvme, 16), ElementsAre(8, 12, 0, 0));
-  EXPECT_THAT(bytes_on(MemoryTier::nvme, nvme, 16), ElementsAre(0, 0, 12, 24));
+  EXPECT_THAT(bytes_on(MemoryTier::host, nvme, 16), ElementsAre(8, 0, 0, 0));
+  EXPECT_THAT(bytes_on(MemoryTier::nvme, nvme, 16), ElementsAre(0, 12, 12, 24));
 }
 
-TEST(Estimate, Fp32NeedsMastersOnlyAcrossDevices) {
+TEST(Estimate, Fp32NeedsNoMasters) {
   const std::string cpu = "zero_optimization: {stage: 2, cpu_offload: true}";
-  EXPECT_THAT(bytes_on(MemoryTier::host, cpu), ElementsAre(0, 4, 4, 8));
+  EXPECT_THAT(bytes_on(MemoryTier::host, cpu), ElementsAre(0, 4, 0, 8));
   EXPECT_THAT(bytes_on(MemoryTier::host, cpu, 4, MemoryTier::host), ElementsAre(16, 4, 0, 8));
 }
 

@@ -1,0 +1,47 @@
+#include "engine/monitor/monitors.h"
+
+#include <utility>
+
+#include "engine/monitor/csv.h"
+#include "engine/monitor/tensorboard.h"
+
+namespace tessera::monitor {
+
+Monitors::Monitors(const config::MonitorSettings& settings,
+                   const std::vector<std::shared_ptr<Monitor>>& own, LogSink log)
+    : log_(std::move(log)) {
+  if (settings.csv_folder) {
+    all_.push_back(
+        {"csv_monitor", files_.emplace_back(std::make_shared<CsvMonitor>(*settings.csv_folder))});
+  }
+  if (settings.tensorboard_folder) {
+    all_.push_back({"tensorboard", files_.emplace_back(std::make_shared<TensorBoardMonitor>(
+                                       *settings.tensorboard_folder))});
+  }
+  for (size_t i = 0; i < own.size(); ++i) {
+    if (own[i]) all_.push_back({"monitor " + std::to_string(i), own[i]});
+  }
+}
+
+void Monitors::write(std::span<const Measurement> measurements) {
+  for (Entry& entry : all_) {
+    const auto warn = [&](const char* cause) {
+      if (std::exchange(entry.failing, true)) return;
+      log_(LogLevel::warning, entry.name + " loses measurements, and training goes on: " + cause);
+    };
+    try {
+      entry.monitor->write(measurements);
+      entry.failing = false;
+    } catch (const std::exception& error) {
+      warn(error.what());
+    } catch (...) {
+      warn("it threw what is no std::exception");
+    }
+  }
+}
+
+void Monitors::resume_at(int64_t samples) {
+  for (const auto& file : files_) file->resume_at(samples);
+}
+
+}  // namespace tessera::monitor

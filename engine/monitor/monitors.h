@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/config/settings.h"
+#include "engine/monitor/file_monitor.h"
+#include "tessera/log.h"
+
+namespace tessera::monitor {
+
+/// The config's monitors and the user's, as one.
+class Monitors {
+ public:
+  Monitors() = default;
+  /// Throws `FileError` for a folder that cannot be written.
+  Monitors(const config::MonitorSettings& settings,
+           const std::vector<std::shared_ptr<Monitor>>& own, LogSink log);
+
+  bool empty() const { return all_.empty(); }
+  /// A monitor that throws gets one warning, until it has worked again. Training must go on.
+  void write(std::span<const Measurement> measurements);
+  /// See `FileMonitor::resume_at`.
+  void resume_at(int64_t samples);
+
+ private:
+  struct Entry {
+    std::string name;
+    std::shared_ptr<Monitor> monitor;
+    bool failing = false;
+  };
+
+  std::vector<Entry> all_;
+  std::vector<std::shared_ptr<FileMonitor>> files_;
+  LogSink log_;
+};
+
+}  // namespace tessera::monitor
