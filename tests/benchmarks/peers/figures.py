@@ -126,8 +126,8 @@ def gaps(results):
 
 
 def tolerances(job):
-    """For the loss and the norm. In bf16, the contestants round in different places."""
-    return (1e-2, 1e-1) if job.bf16 else (1e-4, 1e-2)
+    """For the loss and the norm. torch sums a norm in fp32, and in bf16 all round differently."""
+    return (1e-2 if job.bf16 else 1e-4), 0.05
 
 
 def disagreeing(results):

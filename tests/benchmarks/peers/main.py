@@ -175,7 +175,7 @@ def compare(jobs, options, setting):
         }
         (options.output / "results.json").write_text(json.dumps(record, indent=1) + "\n")
         try:
-            if results.names():
+            if results.names() and job.name != "adamw":
                 report.plot(results, options.output / job.name)
         except ImportError:
             say("leaving out the plot: matplotlib is not installed")

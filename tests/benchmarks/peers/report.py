@@ -47,6 +47,8 @@ def print_contestants(results):
                 "" if loss is None or name.startswith("floor") else f"{loss:.5f}",
             ]
         )
+    if job.name == "adamw":
+        rows = [row[:3] for row in rows]
     print(f"\n{describe(job)}; {job.rounds} rounds x {job.steps} steps\n")
     print_table(rows)
     for name, reason in results.left_out.items():

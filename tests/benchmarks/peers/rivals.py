@@ -44,7 +44,7 @@ class Ddp(Floor):
     imports = ("torch._dynamo",)  # torch.optim would import it later, and not count it as idle.
 
     def __init__(self, model, job, contestant, device):
-        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
         self.model = torch.nn.parallel.DistributedDataParallel(
             model.to(device),
@@ -53,7 +53,7 @@ class Ddp(Floor):
             broadcast_buffers=False,
         )
         if job.bf16 and job.device == "cuda":  # The hook works only over NCCL.
-            self.model.register_comm_hook(None, bf16_compress_hook)
+            self.model.register_comm_hook(None, default_hooks.bf16_compress_hook)
         self.autocast = torch.autocast(job.device, torch.bfloat16, enabled=job.bf16)
         self.set_to_none = contestant.settings["set_to_none"]
         self.parameters = list(model.parameters())

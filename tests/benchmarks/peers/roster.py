@@ -41,10 +41,10 @@ TRAINERS = [
     Contestant("floor-python", "python", bytes_each=9),
     *_of_mode("0", 18, 24, ("ddp", "ddp", 20)),
     *_of_mode("1", 14, 24, ("zero-redundancy", "zero-redundancy", 16)),
-    *_of_mode("2", 12, 24, ("fsdp2", "fsdp2", 16)),
-    *_of_mode("3", 10, 24, ("fsdp2-reshard", "fsdp2", 14)),
-    *_of_mode("2-offload", 12, 24, ("fsdp2-offload", "fsdp2", 16)),
-    *_of_mode("3-offload", 10, 24, ("fsdp2-reshard-offload", "fsdp2", 14)),
+    *_of_mode("2", 12, 24, ("fsdp2", "fsdp2", 22)),
+    *_of_mode("3", 10, 28, ("fsdp2-reshard", "fsdp2", 22)),
+    *_of_mode("2-offload", 12, 24, ("fsdp2-offload", "fsdp2", 22)),
+    *_of_mode("3-offload", 10, 28, ("fsdp2-reshard-offload", "fsdp2", 22)),
 ]
 UPDATERS = [
     Contestant("stream", "stream"),
@@ -96,7 +96,7 @@ class Job:
 
     def memory_of(self, contestant):
         """A generous guess at what all its ranks take together."""
-        process = (100 if contestant.is_ours else 350) * MIB
+        process = (150 if contestant.is_ours else 450) * MIB
         per_token = 80 * self.layers * self.width + 16 * self.vocab
         activations = self.micro_batch * self.seq_len * per_token
         # The sizes are for two ranks. One alone has nobody to share the state with.

@@ -4,9 +4,9 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from figures import Results
+from figures import Results, disagreeing
 from report import print_table
-from rounds import run_job
+from rounds import run_job, say
 
 SAVED = Path(__file__).with_name("settings.json")
 # A setting replaces the present one only if it is this much faster, which is more than noise.
@@ -63,8 +63,15 @@ def tune(job, peer, options):
         for name, (key, value) in changes.items()
     ]
     pairs = [(peer, variant) for variant in variants]
+    job = replace(job, contestants=(peer.name, *changes))
     results = Results(job, run_job(job, [peer, *variants], [pairs], options, {}))
-    gains = {name: gain for name in changes if (gain := results.ratio(peer.name, name))}
+    wrong = disagreeing(results)
+    for name in wrong:
+        say(f"leaving out {name}: it trains differently")
+    gains = {name: results.ratio(peer.name, name) for name in changes if name not in wrong}
+    gains = {name: gain for name, gain in gains.items() if gain}
+    if not gains:
+        return
     best = dict(peer.settings)
     for name in sorted(gains, key=lambda name: gains[name].median):
         if gains[name].median > GAIN and gains[name].low > 1:
