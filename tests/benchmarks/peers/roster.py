@@ -108,13 +108,15 @@ _DIRECT = _names(TRAINERS, lambda each: each.kind not in ("gloo", "python"))
 _TINY = Job("tensors-200", layers=17, width=16, heads=2, vocab=256, seq_len=16, rounds=9, steps=3)
 _TINY = replace(_TINY, contestants=_names(TRAINERS, lambda each: each.kind in ("floor", "tessera")))
 _SLOW = {"rounds": 3, "steps": 1, "lead_in": 0, "contestants": _DIRECT}
+# Without bf16 instructions, a CPU takes many seconds for a step.
+_FEW = ("floor", "tessera-2", *peers_of("2"), "tessera-3", *peers_of("3"))
 JOBS = {
     job.name: job
     for job in [
         Job("reference"),
         Job("adamw", layers=19, rounds=15, steps=3, contestants=_names(UPDATERS), ranks=1),
         Job("micro-batch-4", micro_batch=4, **_SLOW),
-        Job("bf16", bf16=True, **_SLOW),
+        Job("bf16", bf16=True, rounds=2, steps=1, lead_in=0, contestants=_FEW),
         Job("large", layers=17, width=1024, heads=16, vocab=16384, **_SLOW),
         _TINY,
         replace(_TINY, name="tensors-2000", layers=167),
