@@ -19,7 +19,7 @@ struct Subcommand {
 };
 
 constexpr std::array<Subcommand, 5> kSubcommands = {{
-    {"train", train, "train a GPT on a text file, under a DeepSpeed config"},
+    {"train", train, "train or fine-tune a language model, under a DeepSpeed config"},
     {"check", check, "validate a config, and estimate the memory that it needs"},
     {"export", export_checkpoint, "write a checkpoint's weights as one safetensors file"},
     {"launch", launch, "run a program of your own as several local ranks"},

@@ -20,6 +20,7 @@ class Options {
   explicit Options(const std::string& usage);
 
   po::options_description_easy_init add() { return described_.add_options(); }
+  po::options_description& described() { return described_; }
   /// Declares the repeatable --set.
   void add_assignments(std::vector<std::string>& assignments);
   /// Lets one argument without a name stand for that option.
@@ -28,6 +29,7 @@ class Options {
   /// Stores the values. Returns false if it printed the help instead.
   bool parse(const Arguments& arguments);
   bool given(const std::string& name) const { return values_.count(name) != 0; }
+  std::string text(const std::string& name) const { return values_[name].as<std::string>(); }
 
  private:
   po::options_description described_;

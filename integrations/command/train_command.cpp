@@ -32,54 +32,46 @@ int relaunch(const Arguments& arguments, int ranks) {
 
 int train(const Arguments& arguments) {
   training::Request request;
-  std::string config_path;
-  std::vector<std::string> assignments;
   int ranks = 0;
   Options options(
-      "Usage: tessera train --config FILE --data FILE --steps N --output DIR [OPTION...]\n\n"
-      "Trains a GPT from scratch on the bytes of a text file.");
-  const auto required = [](auto& value, const char* name) {
-    return po::value(&value)->required()->value_name(name);
-  };
+      "Usage: tessera train --data FILE --steps N|--epochs N --output DIR [OPTION...]\n\n"
+      "Trains a GPT from scratch, or fine-tunes a Hugging Face model.");
   const auto defaulted = [](auto& value, const char* name) {
     return po::value(&value)->default_value(value)->value_name(name);
   };
   auto add = options.add();
-  add("config", required(config_path, "FILE"), "a DeepSpeed config");
-  add("data", required(request.data, "FILE"), "the text to learn");
-  add("steps", required(request.steps, "N"), "optimizer steps to run");
-  add("output", required(request.output, "DIR"), "the folder for metrics.jsonl and checkpoints");
-  add("model", po::value(&request.model)->value_name("SPEC"),
-      "the model's shape, by default gpt:layers=4,width=128,heads=4,vocab=256");
+  add("data", po::value(&request.data)->required()->value_name("FILE"),
+      "a token file, or for the built-in GPT also text");
+  add("eval-data", po::value(&request.eval_data)->value_name("FILE"), "the same, to evaluate on");
+  add("model", po::value(&request.model)->value_name("MODEL"),
+      "a Hugging Face folder, or a GPT's shape; by default "
+      "gpt:layers=4,width=128,heads=4,vocab=256");
   add("seq-len", defaulted(request.seq_len, "N"), "tokens per sequence");
   add("ranks", po::value(&ranks)->value_name("N"),
       "processes to start on this machine; by default one, or those of the launcher");
-  add("seed", defaulted(request.seed, "N"), "decides the initial weights and the batches");
+  add("no-dropout", po::bool_switch(&request.no_dropout), "turn the model's dropout off");
+  add("export", po::bool_switch(&request.exports),
+      "write the built-in GPT too as a Hugging Face folder");
   add("sample", defaulted(request.sample_bytes, "N"), "bytes of text to generate at the end");
-  add("save-every", po::value(&request.save_every)->value_name("N"),
-      "save after every N steps, and at the end");
-  add("keep-last", defaulted(request.keep_last, "N"), "checkpoints to keep; 0 keeps all");
-  add("resume", po::bool_switch(&request.resume),
-      "go on from the latest checkpoint, if there is one");
-  options.add_assignments(assignments);
+  request.arguments.add_flags(options.described());
   if (!options.parse(arguments)) return 0;
 
-  require_range("--steps", request.steps, 1, kMaxCount);
-  require_range("--keep-last", request.keep_last, 0, kMaxCount);
-  if (options.given("save-every")) require_range("--save-every", request.save_every, 1, kMaxCount);
+  if (request.arguments.output.empty()) throw po::required_option("--output");
+  if (!options.given("steps") && !options.given("epochs")) {
+    throw po::error("give --steps or --epochs");
+  }
   require_range("--sample", request.sample_bytes, 0, kMaxCount);
   if (options.given("ranks")) require_range("--ranks", ranks, 1, kMaxLocalRanks);
-  request.config = load_config(config_path, assignments);
 
   if (!options.given("ranks") || is_one_of(ranks)) {
     training::run(request, training::Ranks::from_environment);
   } else if (ranks == 1) {
     training::run(request, training::Ranks::single_process);
   } else {
-    if (!std::filesystem::is_regular_file(config_path)) {
+    if (options.given("config") && !std::filesystem::is_regular_file(options.text("config"))) {
       throw UsageError("every rank reads --config, so it must be a file, not a pipe");
     }
-    training::make_plan(request, {.world_size = ranks});  // Refuses once, not once per rank.
+    training::rehearse(request, ranks);  // Refuses once, not once per rank.
     return relaunch(arguments, ranks);
   }
   return 0;

@@ -9,6 +9,7 @@
 #include <cmath>
 #include <iostream>
 #include <sstream>
+#include <utility>
 
 namespace tessera::training {
 namespace {
@@ -34,30 +35,35 @@ bool is_printable(uint32_t point) {
 
 }  // namespace
 
-Progress::Progress(int64_t steps, int64_t tokens_per_step)
-    : steps_(steps), tokens_per_step_(tokens_per_step), terminal_(isatty(STDOUT_FILENO) != 0) {}
+Progress::Progress(int64_t steps) : steps_(steps), terminal_(isatty(STDOUT_FILENO) != 0) {}
 
 Progress::~Progress() {
   if (line_open_) std::cout << std::endl;
 }
 
-void Progress::update(const StepMetrics& metrics) {
-  // The first step allocates, so the second starts the mean afresh.
-  const int64_t window = std::clamp<int64_t>(metrics.step - 1, 1, kSpeedWindow);
-  mean_step_seconds_ += (metrics.step_seconds - mean_step_seconds_) / static_cast<double>(window);
-  unshown_seconds_ += metrics.step_seconds;
+void Progress::update(const StepReport& report) {
+  // The first step allocates, so the second starts the means afresh.
+  const auto window = static_cast<double>(std::clamp<int64_t>(updates_++, 1, kSpeedWindow));
+  mean_step_seconds_ += (report.step_seconds - mean_step_seconds_) / window;
+  mean_tokens_ += (report.weight - mean_tokens_) / window;
+  unshown_seconds_ += report.step_seconds;
   const bool milestone =
-      metrics.step == 1 || metrics.step * 10 / steps_ != (metrics.step - 1) * 10 / steps_;
+      updates_ == 1 || report.step * 10 / steps_ != (report.step - 1) * 10 / steps_;
   if (!milestone && unshown_seconds_ < (terminal_ ? kRedrawSeconds : kLogSeconds)) return;
 
   unshown_seconds_ = 0;
   line_open_ = terminal_;
+  const auto steps_left = static_cast<double>(std::max<int64_t>(0, steps_ - report.step));
   std::cout << (terminal_ ? "\r\x1b[K" : "")
             << boost::format("step %d/%d  loss %.4f  lr %.2e  %.0f tokens/s  %s left") %
-                   metrics.step % steps_ % metrics.loss % metrics.lr %
-                   (static_cast<double>(tokens_per_step_) / mean_step_seconds_) %
-                   clock_time(static_cast<double>(steps_ - metrics.step) * mean_step_seconds_)
+                   report.step % steps_ % report.loss % report.lr %
+                   (mean_tokens_ / mean_step_seconds_) %
+                   clock_time(steps_left * mean_step_seconds_)
             << (terminal_ ? "" : "\n") << std::flush;
+}
+
+void Progress::say(const std::string& line) {
+  std::cout << (std::exchange(line_open_, false) ? "\r\x1b[K" : "") << line << std::endl;
 }
 
 std::string memory_table(std::span<const RankMemory> ranks) {

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "integrations/train/metrics.h"
 #include "tessera/memory.h"
+#include "tessera/trainer.h"
 
 // What `tessera train` shows to people.
 namespace tessera::training {
@@ -15,19 +15,22 @@ namespace tessera::training {
 /// of the run and at least once a minute.
 class Progress {
  public:
-  Progress(int64_t steps, int64_t tokens_per_step);
+  explicit Progress(int64_t steps);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();
 
-  void update(const StepMetrics& metrics);
+  void update(const StepReport& report);
+  /// Shows a line that stays.
+  void say(const std::string& line);
 
  private:
   int64_t steps_;
-  int64_t tokens_per_step_;
   bool terminal_;
   bool line_open_ = false;
+  int64_t updates_ = 0;
   double mean_step_seconds_ = 0;
+  double mean_tokens_ = 0;
   double unshown_seconds_ = 0;
 };
 

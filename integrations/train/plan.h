@@ -1,51 +1,46 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
+#include <optional>
 #include <string>
-#include <vector>
 
 #include "engine/config/settings.h"
 #include "integrations/models/gpt_spec.h"
-#include "integrations/train/text_data.h"
-#include "tessera/config.h"
+#include "integrations/train/corpus.h"
+#include "tessera/trainer_arguments.h"
 
 namespace tessera::training {
 
+/// The size of data that has no epochs.
+inline constexpr size_t kEndless = size_t{1} << 52;
+
 /// What the user asked of `tessera train`.
 struct Request {
-  Config config;
+  TrainerArguments arguments;
   std::string data;
-  std::string output;
+  std::string eval_data;
   std::string model = "gpt";
-  int64_t steps = 0;
   int64_t seq_len = 128;
-  int64_t seed = 0;
   int64_t sample_bytes = 0;
-  int64_t save_every = 0;
-  int keep_last = 0;
-  bool resume = false;
+  bool no_dropout = false;
+  bool exports = false;
 };
 
 /// A request, checked and completed.
 struct Plan {
-  Config config;  ///< With an optimizer, and no "auto" that the engine would refuse.
+  TrainerArguments arguments;
   config::Settings settings;
-  models::GptSpec model;
-  TextData data;
-  std::filesystem::path checkpoints;
-  std::string resume_tag;            ///< Empty unless there are checkpoints and no file `latest`.
-  std::filesystem::path metrics;     ///< Empty except on rank 0.
-  std::vector<std::string> notices;  ///< What was decided on the user's behalf.
+  std::optional<models::GptSpec> gpt;  ///< Unless the model is a folder.
+  Corpus data;
+  std::optional<Corpus> eval_data;
+  /// Each step draws its sequences from anywhere in the text, and there are no epochs.
+  bool draws = false;
 };
 
-struct Place {
-  int rank = 0;
-  int world_size = 1;
-};
+/// Whether --model names the built-in GPT, and not a folder.
+bool is_built_in(const std::string& model);
 
-/// Throws `ConfigError` or `UsageError` for whatever can be refused without a model. If all is
-/// well, rank 0 creates the output folder.
-Plan make_plan(const Request& request, Place place);
+/// Throws `ConfigError` or `UsageError` for whatever can be refused without a model.
+Plan make_plan(const Request& request, int ranks);
 
 }  // namespace tessera::training

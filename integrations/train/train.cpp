@@ -1,19 +1,23 @@
 #include "integrations/train/train.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/torch.h>
 
-#include <algorithm>
-#include <chrono>
+#include <atomic>
+#include <cmath>
 #include <csignal>
 #include <iostream>
 #include <optional>
 
+#include "engine/trial.h"
 #include "integrations/models/gpt.h"
 #include "integrations/train/console.h"
-#include "integrations/train/metrics.h"
+#include "integrations/trainer/run_folder.h"
+#include "offload/host/limits.h"
 #include "tessera/deferred.h"
-#include "tessera/engine.h"
 #include "tessera/error.h"
+#include "tessera/language_model.h"
+#include "tessera/trainer.h"
 
 namespace tessera::training {
 namespace {
@@ -21,83 +25,113 @@ namespace {
 constexpr double kSampleTemperature = 0.8;
 constexpr int64_t kByteValues = 256;
 
-volatile std::sig_atomic_t terminated = 0;
+std::atomic<Trainer*> stopped_by_sigterm = nullptr;
 
-std::shared_ptr<models::Gpt> build_model(const Plan& plan) {
+std::shared_ptr<LanguageModel> build_model(const Request& request, const Plan& plan) {
   std::optional<CheckpointOptions> recompute;
   if (plan.settings.activation_checkpointing) {
     recompute = CheckpointOptions{.inputs_on_host = plan.settings.checkpoint_on_host};
   }
-  return build_deferred([&] { return std::make_shared<models::Gpt>(plan.model, recompute); });
+  if (!plan.gpt) {
+    return from_pretrained(request.model, {.recompute = recompute, .dropout = !request.no_dropout});
+  }
+  return build_deferred([&] { return std::make_shared<models::Gpt>(*plan.gpt, recompute); });
 }
+
+/// What a checkpoint's shapes do not tell.
+Config identity(const Plan& plan) {
+  return Config()
+      .set("seed", plan.arguments.seed)
+      .set("heads", plan.gpt ? plan.gpt->heads : 0)
+      .set("data_bytes", plan.data.size());
+}
+
+/// Checks a resumed run against this one, and on rank 0 shows how training goes.
+class Reporter : public TrainerCallback {
+ public:
+  Reporter(const Request& request, const Plan& plan) : request_(request), plan_(plan) {}
+
+  void on_train_begin(Trainer& trainer) override {
+    const Engine& engine = trainer.engine();
+    if (trainer.resumed()) compare(trainer.resumed()->client_state, engine.rank());
+    if (engine.rank() != 0) return;
+    if (trainer.resumed()) std::cout << "Resuming after step " << engine.global_steps() << '\n';
+    int64_t parameters = 0;
+    for (const at::Tensor& each : engine.module()->parameters()) parameters += each.numel();
+    std::cout << "Training " << parameters << " parameters on " << plan_.data.size()
+              << (plan_.data.is_text() ? " bytes of text: " : " tokens: ") << engine.world_size()
+              << " x " << engine.device().type() << ", ZeRO stage "
+              << engine.zero_optimization_stage() << ", " << engine.train_batch_size()
+              << " sequences of " << request_.seq_len << " per step" << std::endl;
+    progress_.emplace(trainer.total_steps());
+  }
+
+  void on_step(Trainer& /*trainer*/, const StepReport& report) override {
+    if (progress_) progress_->update(report);
+  }
+
+  void on_evaluation(Trainer& trainer, const Metrics& metrics) override {
+    if (!progress_) return;
+    const double loss = metrics.at("loss");
+    progress_->say(c10::str("step ", trainer.engine().global_steps(), "  evaluation loss ", loss,
+                            "  perplexity ", std::exp(loss)));
+  }
+
+  void on_train_end(Trainer& /*trainer*/) override { progress_.reset(); }
+
+ private:
+  void compare(const Config& saved, int rank) const {
+    const Config own = identity(plan_);
+    const auto differs = [&](const char* key) {
+      return saved.get(key, own.get<int64_t>(key)) != own.get<int64_t>(key);
+    };
+    for (const char* key : {"seed", "heads"}) {
+      if (!differs(key)) continue;
+      throw UsageError(c10::str("the saved run had ", key, " ", saved.get<int64_t>(key),
+                                "; resume with the same"));
+    }
+    if (differs("data_bytes") && rank == 0) {
+      std::cerr << "tessera: notice: the saved run learned from data of another size\n";
+    }
+  }
+
+  const Request& request_;
+  const Plan& plan_;
+  std::optional<Progress> progress_;
+};
 
 /// One rank's part in a run. Every method is collective.
 class Run {
  public:
-  Run(const Plan& plan, const World& world)
-      : plan_(plan),
-        model_(build_model(plan)),
-        engine_(Engine::initialize(model_, plan.config, {.world = world})) {}
-
-  void resume(const Request& request) {
-    const std::optional<LoadReport> report =
-        engine_.load_checkpoint(plan_.checkpoints, {.tag = plan_.resume_tag});
-    if (!report) return;
-    const Config own = identity(request);
-    const auto saved = [&](const char* key) {
-      return report->client_state.get(key, own.get<int64_t>(key));
-    };
-    for (const char* key : {"seed", "heads"}) {
-      if (saved(key) == own.get<int64_t>(key)) continue;
-      throw UsageError(
-          c10::str("the saved run had ", key, " ", saved(key), "; resume with the same"));
-    }
-    if (saved("data_bytes") != own.get<int64_t>("data_bytes") && engine_.rank() == 0) {
-      std::cerr << "tessera: notice: the saved run learned from a text of another size\n";
-    }
-    saved_step_ = engine_.global_steps();
-    if (engine_.rank() == 0) std::cout << "Resuming after step " << saved_step_ << std::endl;
-  }
+  Run(const Request& request, const World& world)
+      : request_(request),
+        plan_(make_plan(request, world.size())),
+        model_(build_model(request, plan_)),
+        trainer_(model_, plan_.arguments, options(world)) {}
 
   /// False if SIGTERM has ended it early.
-  bool train(const Request& request) {
-    std::optional<MetricsFile> file;
-    std::optional<Progress> progress;
-    if (engine_.rank() == 0) {
-      describe();
-      file.emplace(plan_.metrics, engine_.global_steps());
-      progress.emplace(request.steps, engine_.train_batch_size() * plan_.model.positions);
-    }
-    std::signal(SIGTERM, [](int /*number*/) { terminated = 1; });
-    auto previous_end = std::chrono::steady_clock::now();
-    for (int64_t step = engine_.global_steps() + 1; step <= request.steps && !stopping_; ++step) {
-      StepMetrics metrics = run_step(step);
-      const auto end = std::chrono::steady_clock::now();
-      metrics.step_seconds = std::chrono::duration<double>(end - previous_end).count();
-      previous_end = end;
-      if (file) file->write(metrics);
-      if (progress) progress->update(metrics);
-      if (request.save_every > 0 && step % request.save_every == 0) save(request);
-    }
-    if (stopping_ || request.save_every > 0) save(request);
-    engine_.wait_for_checkpoint();
-    std::signal(SIGTERM, SIG_DFL);
-    progress.reset();
-    if (stopping_ && engine_.rank() == 0) {
-      std::cout << "Stopped and saved after step " << saved_step_ << "; go on with --resume"
-                << std::endl;
-    }
-    return !stopping_;
+  bool train() {
+    trainer_.engine();
+    stopped_by_sigterm = &trainer_;
+    std::signal(SIGTERM, [](int /*number*/) { stopped_by_sigterm.load()->stop(); });
+    const auto restore = c10::make_scope_exit([] { std::signal(SIGTERM, SIG_DFL); });
+    return trainer_.train();
   }
+
+  Engine& engine() { return trainer_.engine(); }
 
   /// Continues a piece of the text by `count` bytes.
   std::string generate(int64_t count) {
-    const torch::NoGradGuard no_grad;
-    at::Tensor context = sequences(/*step=*/0, /*first=*/0, /*count=*/1);
     std::string text;
+    if (count == 0) return text;
+    const torch::NoGradGuard no_grad;
+    const auto [inputs, targets] = rows({0}, [&](size_t /*sample*/, auto... spans) {
+      plan_.data.draw(plan_.arguments.seed, /*step=*/0, /*index=*/0, spans...);
+    });
+    at::Tensor context = targets;
     for (int64_t i = 0; i < count; ++i) {
-      context = context.slice(1, -plan_.model.positions);
-      const at::Tensor logits = engine_.forward(
+      context = context.slice(1, -request_.seq_len);
+      const at::Tensor logits = engine().forward(
           [&](const at::Tensor& tokens) { return model_->forward(tokens); }, context);
       const at::Tensor scores = logits[0][-1].slice(0, 0, kByteValues).to(at::kCPU, at::kFloat);
       // The Gumbel-max trick, which unlike multinomial survives a model that has diverged.
@@ -109,100 +143,85 @@ class Run {
     return text;
   }
 
-  std::vector<RankMemory> memory_of_ranks() const {
-    RankMemory own = {engine_.memory(), peak_rss_bytes()};
+  std::vector<RankMemory> memory_of_ranks() {
+    RankMemory own = {engine().memory(), offload::peak_resident_bytes()};
     const at::Tensor all =
-        engine_.world().all_gather(torch::from_blob(&own, {sizeof own}, at::kByte));
+        engine().world().all_gather(torch::from_blob(&own, {sizeof own}, at::kByte));
     const auto* first = static_cast<const RankMemory*>(all.const_data_ptr());
-    return {first, first + engine_.world_size()};
+    return {first, first + engine().world_size()};
   }
 
  private:
-  /// What a checkpoint's shapes do not tell.
-  Config identity(const Request& request) const {
-    return Config()
-        .set("seed", request.seed)
-        .set("heads", plan_.model.heads)
-        .set("data_bytes", plan_.data.size());
+  using Read = std::function<void(size_t, std::span<int64_t> inputs, std::span<int64_t> targets)>;
+
+  TrainerOptions options(const World& world) {
+    const auto in_order = [this](const Corpus& data) {
+      return task(data.sequences(), [&data](auto... arguments) { data.read(arguments...); });
+    };
+    const auto draw = [this](size_t sample, auto... spans) {
+      const auto index = static_cast<int64_t>(sample) % engine().train_batch_size();
+      plan_.data.draw(plan_.arguments.seed, engine().global_steps() + 1, index, spans...);
+    };
+    TrainerOptions result{.training = plan_.draws ? task(kEndless, draw) : in_order(plan_.data),
+                          .callbacks = {std::make_shared<Reporter>(request_, plan_)},
+                          .engine = {.world = world},
+                          .client_state = identity(plan_)};
+    if (plan_.eval_data) result.evaluation = in_order(*plan_.eval_data);
+    return result;
   }
 
-  void save(const Request& request) {
-    if (std::exchange(saved_step_, engine_.global_steps()) == engine_.global_steps()) return;
-    engine_.save_checkpoint(
-        plan_.checkpoints,
-        {.client_state = identity(request), .keep_last = request.keep_last, .asynchronous = true});
+  Task task(size_t size, const Read& read) {
+    return {size, [this, read](const Task::Indices& samples, at::Device device) {
+              const auto [inputs, targets] = rows(samples, read);
+              return Score{.loss = model_->loss(inputs.to(device), targets.to(device)),
+                           .weight = targets.ne(kIgnoredTarget).sum().item<double>()};
+            }};
   }
 
-  void describe() const {
-    std::cout << "Training " << plan_.model.parameter_count() << " parameters on "
-              << plan_.data.size() << " bytes of text: " << engine_.world_size() << " x "
-              << engine_.device().type() << ", ZeRO stage " << engine_.zero_optimization_stage()
-              << ", " << engine_.train_batch_size() << " sequences of " << plan_.model.positions
-              << " per step" << std::endl;
+  std::pair<at::Tensor, at::Tensor> rows(const Task::Indices& samples, const Read& read) const {
+    const at::Tensor inputs = torch::empty({std::ssize(samples), request_.seq_len}, at::kLong);
+    const at::Tensor targets = torch::empty_like(inputs);
+    const auto row = [&](const at::Tensor& all, size_t index) {
+      return std::span(all.data_ptr<int64_t>() + index * request_.seq_len, request_.seq_len);
+    };
+    for (size_t i = 0; i < samples.size(); ++i) read(samples[i], row(inputs, i), row(targets, i));
+    return {inputs, targets};
   }
 
-  at::Tensor sequences(int64_t step, int64_t first, int64_t count) const {
-    at::Tensor rows = torch::empty({count, plan_.model.positions + 1}, at::kLong);
-    int64_t* out = rows.data_ptr<int64_t>();
-    for (int64_t index = first; index < first + count; ++index) {
-      const auto sequence = plan_.data.sequence(step, index);
-      out = std::copy(sequence.begin(), sequence.end(), out);
-    }
-    return rows;
-  }
-
-  StepMetrics run_step(int64_t step) {
-    const int64_t micro = engine_.train_micro_batch_size_per_gpu();
-    const int64_t accumulation = engine_.gradient_accumulation_steps();
-    const std::vector<double> rates = engine_.get_lr();
-    std::vector<at::Tensor> losses;
-    for (int64_t i = 0; i < accumulation; ++i) {
-      const at::Tensor loss = engine_.forward(
-          [&](const at::Tensor& rows) {
-            return model_->loss(rows.slice(1, 0, -1), rows.slice(1, 1));
-          },
-          sequences(step, (engine_.rank() * accumulation + i) * micro, micro));
-      engine_.backward(loss);
-      if (plan_.settings.batch.managed_accumulation || i + 1 == accumulation) engine_.step();
-      losses.push_back(loss.detach());
-    }
-    const auto loss = torch::stack(losses).to(at::kCPU, at::kDouble).mean().item<double>();
-    const at::Tensor all = engine_.world().all_gather(torch::tensor(
-        {loss, static_cast<double>(peak_rss_bytes()), static_cast<double>(terminated)},
-        at::kDouble));
-    stopping_ = all.select(1, 2).any().item<bool>();
-    return {.step = step,
-            .loss = all.select(1, 0).mean().item<double>(),
-            .lr = rates.empty() ? 0 : rates.front(),
-            .grad_norm = engine_.get_global_grad_norm(),
-            .peak_rss_bytes = all.select(1, 1).max().item<int64_t>()};
-  }
-
-  const Plan& plan_;
-  std::shared_ptr<models::Gpt> model_;
-  Engine engine_;
-  int64_t saved_step_ = 0;
-  bool stopping_ = false;  ///< Some rank has had SIGTERM.
+  const Request& request_;
+  Plan plan_;
+  std::shared_ptr<LanguageModel> model_;
+  Trainer trainer_;
 };
 
 void run_in(const World& world, const Request& request) {
-  const Plan plan = make_plan(request, {.rank = world.rank(), .world_size = world.size()});
-  if (world.rank() == 0) {
-    for (const std::string& notice : plan.notices)
-      std::cerr << "tessera: notice: " << notice << '\n';
+  // The weights are rank 0's. The other ranks' seeds give each its own dropout.
+  torch::manual_seed(static_cast<uint64_t>(request.arguments.seed) + (uint64_t{0x9e3779b9} * world.rank()));
+  Run run(request, world);
+  if (!run.train()) {
+    if (world.rank() != 0) return;
+    std::cout << "Stopped and saved after step " << run.engine().global_steps()
+              << "; go on with --resume" << std::endl;
+    return;
   }
-  torch::manual_seed(request.seed);
-  Run run(plan, world);
-  if (request.resume) run.resume(request);
-  if (!run.train(request)) return;
+  const std::filesystem::path& output = request.arguments.output;
+  const bool exports = (request.exports || !is_built_in(request.model)) && !in_trial();
+  if (exports) save_pretrained(run.engine(), output / "model");
   const std::string sample = run.generate(request.sample_bytes);
   const std::vector<RankMemory> memory = run.memory_of_ranks();
   if (world.rank() != 0) return;
   if (!sample.empty()) std::cout << "\nSample:\n" << printable(sample) << '\n';
-  std::cout << '\n' << memory_table(memory) << "\nMetrics: " << plan.metrics.string() << std::endl;
+  std::cout << '\n' << memory_table(memory) << '\n';
+  if (exports) std::cout << "Model: " << (output / "model").string() << '\n';
+  std::cout << "Metrics: " << (output / "metrics.jsonl").string() << std::endl;
 }
 
 }  // namespace
+
+void rehearse(const Request& request, int ranks) {
+  make_plan(request, ranks);
+  if (!in_trial()) trainer::RunFolder(request.arguments.output, request.arguments.resume).create();
+}
 
 void run(const Request& request, Ranks ranks) {
   try {

@@ -1,9 +1,7 @@
-#include "integrations/train/text_data.h"
+#include "integrations/train/text_file.h"
 
-#include <algorithm>
 #include <array>
 #include <boost/locale/encoding_utf.hpp>
-#include <random>
 #include <string_view>
 
 #include "engine/files/file.h"
@@ -29,7 +27,7 @@ constexpr std::array<ForeignFormat, 6> kForeignFormats = {{
 }};
 
 [[noreturn]] void refuse_data(const std::filesystem::path& path, const std::string& cause) {
-  throw UsageError("--data " + path.string() + " " + cause);
+  throw FileError(path.string() + " " + cause);
 }
 
 /// Without a byte-order mark, UTF-16 shows in the zero byte that goes with each ASCII character.
@@ -66,14 +64,11 @@ void unify_line_ends(std::string& text) {
   text.resize(kept);
 }
 
+}  // namespace
+
 std::string read_clean_text(const std::filesystem::path& path) {
-  std::string text;
-  try {
-    const files::InputFile file(path);
-    text = file.read_text(0, file.size());
-  } catch (const FileError& error) {
-    throw UsageError(std::string("--data ") + error.what());
-  }
+  const files::InputFile file(path);
+  std::string text = file.read_text(0, file.size());
   for (const ForeignFormat& format : kForeignFormats) {
     if (text.starts_with(format.start)) {
       refuse_data(path, "is " + std::string(format.name) + "; save its text as UTF-8");
@@ -88,32 +83,6 @@ std::string read_clean_text(const std::filesystem::path& path) {
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   unify_line_ends(text);
   return text;
-}
-
-}  // namespace
-
-TextData::TextData(const std::filesystem::path& path, const models::GptSpec& model, int64_t seed)
-    : text_(read_clean_text(path)), length_(model.positions + 1), seed_(seed) {
-  if (text_.size() < length_) {
-    refuse_data(path, "has " + std::to_string(text_.size()) + " bytes, but one sequence takes " +
-                          std::to_string(length_) + "; give more text or a smaller --seq-len");
-  }
-  const auto stray = std::find_if(text_.begin(), text_.end(),
-                                  [&](char c) { return static_cast<uint8_t>(c) >= model.vocab; });
-  if (stray != text_.end()) {
-    refuse_data(path, "holds the byte " + std::to_string(static_cast<uint8_t>(*stray)) +
-                          ", but the model's vocab is " + std::to_string(model.vocab) +
-                          "; use vocab=256 or more");
-  }
-}
-
-std::span<const uint8_t> TextData::sequence(int64_t step, int64_t index) const {
-  // The standard fixes seed_seq's output, unlike that of its distributions.
-  std::seed_seq mixer = {seed_, seed_ >> 32, step, index};
-  std::array<uint32_t, 2> words = {};
-  mixer.generate(words.begin(), words.end());
-  const uint64_t start = (uint64_t{words[0]} << 32 | words[1]) % (text_.size() - length_ + 1);
-  return {reinterpret_cast<const uint8_t*>(text_.data()) + start, length_};
 }
 
 }  // namespace tessera::training

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/stack.h>
+
+#include <concepts>
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "tessera/engine.h"
+#include "tessera/error.h"
+
+namespace tessera {
+
+/// Something measured on one batch, and how to combine it over batches and ranks.
+struct Metric {
+  double value = 0;
+  ReduceOp op = ReduceOp::mean;
+  /// What `value` is a mean over. By default the same as the loss.
+  std::optional<double> weight = {};
+};
+
+/// What a model made of one batch.
+struct Score {
+  at::Tensor loss;  ///< A mean.
+  /// What it is a mean over, such as tokens. By default the batch's samples. 0 drops the batch.
+  std::optional<double> weight = {};
+  std::map<std::string, Metric> metrics = {};
+};
+
+/// Data, with the function that scores a batch of it. That function runs inside `Engine::forward`,
+/// and returns the loss or a `Score`.
+class Task {
+ public:
+  using Indices = std::vector<size_t>;
+
+  /// Takes a LibTorch dataset that has a size. Where its examples are tensors, `score` gets them
+  /// stacked, as (data, target) or as one `Example`: on the engine's device, and in its dtype if
+  /// they are floating-point. A batch of another type comes as it is.
+  template <class Dataset, class Fn>
+  requires(!std::integral<Dataset>) Task(Dataset dataset, Fn score) {
+    const std::optional<size_t> size = dataset.size();
+    if (!size) throw UsageError("Task: the dataset has no size; drive the engine with its loader");
+    size_ = *size;
+    run_ = [data = std::make_shared<Dataset>(std::move(dataset)), fn = std::move(score)](
+               Engine& engine, const Indices& indices) mutable {
+      return run_on(engine, fn, data->get_batch(indices));
+    };
+  }
+
+  /// Takes `size` samples that `score` fetches itself, given their indices and the engine's device.
+  template <class Fn>
+  Task(size_t size, Fn score)
+      : size_(size), run_([fn = std::move(score)](Engine& engine, const Indices& indices) mutable {
+          return Score{engine.forward(fn, indices, engine.device())};
+        }) {}
+
+  size_t size() const { return size_; }
+  /// Collective at stage 3.
+  Score run(Engine& engine, const Indices& indices) const { return run_(engine, indices); }
+
+ private:
+  template <class Fn, class Batch>
+  static Score run_on(Engine& engine, Fn& fn, Batch batch) {
+    const auto cast = [&](const at::Tensor& tensor) {
+      return tensor.defined() && tensor.is_floating_point() ? tensor.to(engine.dtype()) : tensor;
+    };
+    if constexpr (requires { batch.front().data.is_floating_point(); }) {
+      return run_on_list(engine, fn, std::move(batch));
+    } else if constexpr (requires { cast(batch.data), cast(batch.target); }) {
+      const auto call = [&](const at::Tensor& data, const at::Tensor& target) {
+        if constexpr (std::is_invocable_v<Fn&, at::Tensor&, at::Tensor&>) {
+          return fn(batch.data = data, batch.target = target);
+        } else {
+          batch.data = data;
+          batch.target = target;
+          return fn(batch);
+        }
+      };
+      return Score{engine.forward(call, cast(batch.data), cast(batch.target))};
+    } else if constexpr (std::is_convertible_v<Batch&, const at::Tensor&>) {
+      return Score{engine.forward(fn, cast(batch))};
+    } else {
+      return Score{engine.forward(fn, batch)};
+    }
+  }
+
+  template <class Fn, class Example>
+  static Score run_on_list(Engine& engine, Fn& fn, std::vector<Example> list) {
+    const auto stacked = [&](at::Tensor Example::*field) {
+      std::vector<at::Tensor> rows;
+      rows.reserve(list.size());
+      for (const Example& example : list) rows.push_back(example.*field);
+      return at::stack(rows);
+    };
+    if constexpr (requires { list.front().target.is_floating_point(); }) {
+      return run_on(engine, fn, Example(stacked(&Example::data), stacked(&Example::target)));
+    } else if constexpr (requires { list.front().target; }) {
+      return Score{engine.forward(fn, list)};
+    } else {
+      return run_on(engine, fn, stacked(&Example::data));
+    }
+  }
+
+  size_t size_ = 0;
+  std::function<Score(Engine&, const Indices&)> run_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,95 @@
+#include <boost/program_options.hpp>
+#include <iostream>
+
+#include "tessera/error.h"
+#include "tessera/trainer_arguments.h"
+
+namespace tessera {
+namespace {
+
+namespace po = boost::program_options;
+
+/// Leaves `field` alone unless the flag is given, so that what it holds is the default.
+template <class T, class Field>
+po::typed_value<T>* stored_in(Field& field, const char* name) {
+  return po::value<T>()->value_name(name)->notifier([&field](const T& value) { field = value; });
+}
+
+po::typed_value<bool>* switched_to(bool value, bool& field) {
+  return po::bool_switch()->notifier([&field, value](bool given) {
+    if (given) field = value;
+  });
+}
+
+template <class Take>
+po::typed_value<std::string>* text_for(const char* name, Take take) {
+  return po::value<std::string>()->value_name(name)->notifier(take);
+}
+
+Precision precision_named(const std::string& name) {
+  if (name == "fp32") return Precision::fp32;
+  if (name == "bf16") return Precision::bf16;
+  if (name == "fp16") return Precision::fp16;
+  throw UsageError("--precision is '" + name + "'; choose fp32, bf16 or fp16");
+}
+
+}  // namespace
+
+void TrainerArguments::add_flags(po::options_description& flags) {
+  const auto count = [](auto& field) { return stored_in<int64_t>(field, "N"); };
+  const auto real = [](auto& field) { return stored_in<double>(field, "X"); };
+  const auto append = [this](const std::vector<std::string>& given) {
+    assignments.insert(assignments.end(), given.begin(), given.end());
+  };
+  auto add = flags.add_options();
+  add("config",
+      text_for("FILE", [this](const std::string& path) { config = Config::from_file(path); }),
+      "a DeepSpeed config");
+  add("set", po::value<std::vector<std::string>>()->value_name("KEY=VALUE")->notifier(append),
+      "override a config key, as in zero_optimization.stage=3; repeatable");
+  add("output", stored_in<std::string>(output, "DIR"), "the folder for metrics and checkpoints");
+  add("steps", count(steps), "train until this step");
+  add("epochs", count(epochs), "train until the data has been seen this often");
+  add("batch-size", count(batch_size), "samples in a step, on all ranks");
+  add("micro-batch-size", count(micro_batch_size), "samples in one forward of one rank");
+  add("accumulation-steps", count(accumulation_steps), "micro-batches of one rank in a step");
+  add("learning-rate", real(learning_rate), "the rate, or the peak of a warm-up");
+  add("weight-decay", real(weight_decay), "the optimizer's weight decay");
+  add("warmup-steps", count(warmup_steps), "updates over which the rate rises");
+  add("gradient-clipping", real(gradient_clipping), "the limit on the gradient norm; 0 is off");
+  add("precision",
+      text_for("NAME", [this](const std::string& name) { precision = precision_named(name); }),
+      "fp32, bf16 or fp16");
+  add("seed", count(seed), "decides the order of the samples");
+  add("no-shuffle", switched_to(false, shuffle), "take the samples in their order");
+  add("drop-last", switched_to(true, drop_last), "leave out an epoch's short last step");
+  add("eval-every", count(eval_every), "evaluate after every N steps, and at the end");
+  add("eval-batch-size", count(eval_batch_size), "samples in one forward of an evaluation");
+  add("save-every", count(save_every), "save after every N steps, and at the end");
+  add("keep-last", count(keep_last), "checkpoints to keep; 0 keeps all");
+  add("resume", switched_to(true, resume), "go on from the latest checkpoint, if there is one");
+}
+
+bool TrainerArguments::parse(int argc, const char* const* argv) {
+  po::options_description flags("Options", 100);
+  flags.add_options()("help,h", "print this help");
+  add_flags(flags);
+  // An abbreviation that works today would break when a later flag shares it.
+  const int style = po::command_line_style::default_style & ~po::command_line_style::allow_guessing;
+  const po::positional_options_description none;
+  try {
+    po::variables_map values;
+    po::command_line_parser parser(argc, argv);
+    po::store(parser.options(flags).positional(none).style(style).run(), values);
+    if (values.count("help") != 0) {
+      std::cout << flags;
+      return false;
+    }
+    po::notify(values);
+  } catch (const po::error& error) {
+    throw UsageError(std::string(error.what()) + "; see --help");
+  }
+  return true;
+}
+
+}  // namespace tessera

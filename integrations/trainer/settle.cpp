@@ -1,0 +1,242 @@
+#include "integrations/trainer/settle.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "engine/config/resolve.h"
+#include "tessera/error.h"
+
+namespace tessera::trainer {
+namespace {
+
+constexpr double kDefaultRate = 6e-4;
+constexpr int64_t kDefaultMicroBatch = 8;
+constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
+
+constexpr const char* kGlobalKey = "train_batch_size";
+constexpr const char* kMicroKey = "train_micro_batch_size_per_gpu";
+constexpr const char* kAccumulationKey = "gradient_accumulation_steps";
+constexpr const char* kRateKey = "optimizer.params.lr";
+constexpr const char* kPeakKey = "scheduler.params.warmup_max_lr";
+constexpr const char* kWarmupKey = "scheduler.params.warmup_num_steps";
+constexpr const char* kTotalKey = "scheduler.params.total_num_steps";
+
+/// Empty where the key is absent, "auto" or malformed. Resolving the config reports the last.
+template <class T>
+std::optional<T> value_at(const Config& config, std::string_view path) {
+  try {
+    return config.get<T>(path);
+  } catch (const ConfigError&) {
+    return {};
+  }
+}
+
+std::optional<double> rate_in(const Config& config) {
+  const std::optional<double> rate = value_at<double>(config, kRateKey);
+  return rate ? rate : value_at<double>(config, kPeakKey);
+}
+
+template <class T>
+std::string shown(const T& value) {
+  return nlohmann::json(value).dump();
+}
+
+void check_arguments(const TrainerArguments& given) {
+  const auto count = [](const std::string& flag, std::optional<int64_t> value, int64_t least) {
+    if (!value || (*value >= least && *value <= kMaxCount)) return;
+    throw UsageError(flag + " must be from " + shown(least) + " to " + shown(kMaxCount) + ", not " +
+                     shown(*value));
+  };
+  count("--steps", given.steps, 1);
+  count("--epochs", given.epochs, 1);
+  count("--batch-size", given.batch_size, 1);
+  count("--micro-batch-size", given.micro_batch_size, 1);
+  count("--accumulation-steps", given.accumulation_steps, 1);
+  count("--warmup-steps", given.warmup_steps, 0);
+  count("--eval-every", given.eval_every, 1);
+  count("--eval-batch-size", given.eval_batch_size, 1);
+  count("--save-every", given.save_every, 1);
+  count("--keep-last", given.keep_last, 0);
+  const auto real = [](const std::string& flag, std::optional<double> value) {
+    if (!value || (std::isfinite(*value) && *value >= 0)) return;
+    throw UsageError(flag + " must be a finite number, and not negative");
+  };
+  real("--learning-rate", given.learning_rate);
+  real("--weight-decay", given.weight_decay);
+  real("--gradient-clipping", given.gradient_clipping);
+  if (given.output.empty() && (given.save_every || given.resume)) {
+    throw UsageError("--save-every and --resume need a folder for the checkpoints; give --output");
+  }
+}
+
+/// Writes arguments and defaults into the config, and tells of what they replace.
+class Merge {
+ public:
+  Merge(const TrainerArguments& given, Settled& settled)
+      : given_(given), config_(settled.config), notices_(settled.notices) {}
+
+  void assignments() {
+    for (const std::string& assignment : given_.assignments) {
+      const std::string path = assignment.substr(0, assignment.find('='));
+      const Config before = config_;
+      config_.assign(assignment);
+      const bool replaces = before.contains(path) &&
+                            value_at<std::string>(before, path) != "auto" &&
+                            !config::differences(before, config_).empty();
+      if (replaces) notices_.push_back("--set overrides the config's " + path);
+    }
+  }
+
+  void batch_sizes() {
+    put("--batch-size", kGlobalKey, given_.batch_size);
+    put("--micro-batch-size", kMicroKey, given_.micro_batch_size);
+    put("--accumulation-steps", kAccumulationKey, given_.accumulation_steps);
+    if (value_at<double>(config_, kGlobalKey) || value_at<double>(config_, kMicroKey)) return;
+    if (!config_.contains(kMicroKey)) config_.set(kMicroKey, "auto");
+    fill(kMicroKey, kDefaultMicroBatch);
+  }
+
+  /// Any two batch sizes decide the third, so one that no argument gives may have to give way.
+  void make_batch_fit(int ranks) {
+    const std::array<std::pair<const char*, bool>, 3> keys = {
+        {{kAccumulationKey, given_.accumulation_steps.has_value()},
+         {kMicroKey, given_.micro_batch_size.has_value()},
+         {kGlobalKey, given_.batch_size.has_value()}}};
+    const auto size = [&](const char* key) { return value_at<double>(config_, key).value_or(0); };
+    const double product = size(kMicroKey) * size(kAccumulationKey) * ranks;
+    if (product == 0 || size(kGlobalKey) == 0 || product == size(kGlobalKey)) return;
+    const auto is_given = [](const auto& key) { return key.second; };
+    const auto* loser = std::ranges::find_if_not(keys, is_given);
+    if (loser == keys.end() || std::ranges::none_of(keys, is_given)) return;
+    config_.assign(std::string(loser->first) + "=null");
+    notices_.push_back(std::string(loser->first) +
+                       " does not fit the arguments, and is derived from the other batch sizes");
+  }
+
+  void precision() {
+    for (const auto& [key, which] :
+         {std::pair("fp16.enabled", Precision::fp16), std::pair("bf16.enabled", Precision::bf16)}) {
+      const bool wanted = given_.precision == which;
+      if (given_.precision && (wanted || config_.contains(key))) {
+        put("--precision", key, std::optional(wanted));
+      }
+      fill(key, false);
+    }
+  }
+
+  /// The defaults are those of Hugging Face's Trainer, but for the rate.
+  void optimizer() {
+    put("--gradient-clipping", "gradient_clipping", given_.gradient_clipping);
+    put("--learning-rate", kRateKey, given_.learning_rate);
+    put("--weight-decay", "optimizer.params.weight_decay", given_.weight_decay);
+    const double rate = rate_in(config_).value_or(kDefaultRate);
+    if (!config_.contains("optimizer.type") && !config_.contains(kRateKey)) {
+      config_.set(kRateKey, rate);
+    }
+    fill("gradient_clipping", 1.0);
+    fill(kRateKey, rate);
+    fill("optimizer.params.betas", std::vector<double>{0.9, 0.999});
+    fill("optimizer.params.eps", 1e-8);
+    fill("optimizer.params.weight_decay", 0.0);
+  }
+
+  void scheduler(int64_t total_steps) {
+    const std::string type = value_at<std::string>(config_, "scheduler.type").value_or("");
+    if (type.starts_with("Warmup") || config_.contains(kWarmupKey)) {
+      put("--warmup-steps", kWarmupKey, given_.warmup_steps);
+    } else if (given_.warmup_steps && !type.empty()) {
+      notices_.push_back("--warmup-steps has no effect on the config's scheduler, " + type);
+    }
+    if (config_.contains(kPeakKey)) put("--learning-rate", kPeakKey, given_.learning_rate);
+    if (given_.learning_rate && (type == "OneCycle" || type == "LRRangeTest")) {
+      notices_.push_back("--learning-rate has no effect, since " + type + " has rates of its own");
+    }
+    if ((type == "WarmupDecayLR" || type == "WarmupCosineLR") && !config_.contains(kTotalKey)) {
+      config_.set(kTotalKey, "auto");
+    }
+    fill("scheduler.params.warmup_min_lr", 0.0);
+    fill(kPeakKey, rate_in(config_).value_or(kDefaultRate));
+    fill(kWarmupKey, (total_steps + 9) / 10);
+    fill(kTotalKey, total_steps);
+  }
+
+  void report() {
+    if (!filled_.empty()) notices_.push_back("filled \"auto\": " + filled_);
+  }
+
+ private:
+  template <class T>
+  void put(const std::string& flag, const std::string& path, const std::optional<T>& value) {
+    if (!value) return;
+    if (const std::optional<T> before = value_at<T>(config_, path); before && before != value) {
+      notices_.push_back(flag + " overrides the config's " + path + ": " + shown(*value) +
+                         " instead of " + shown(*before));
+    }
+    config_.set(path, *value);
+  }
+
+  template <class T>
+  void fill(const std::string& path, const T& value) {
+    const std::string before = config_.to_json();
+    if (config_.fill_auto(path, value).to_json() == before) return;
+    filled_ += (filled_.empty() ? "" : ", ") + path + "=" + shown(value);
+  }
+
+  const TrainerArguments& given_;
+  Config& config_;
+  std::vector<std::string>& notices_;
+  std::string filled_;
+};
+
+int64_t count_steps(const TrainerArguments& given, int64_t samples, int64_t batch) {
+  if (samples == 0) return given.steps.value_or(1);
+  const int64_t per_epoch = given.drop_last ? samples / batch : (samples - 1) / batch + 1;
+  if (per_epoch == 0) {
+    throw UsageError("--drop-last leaves none of the " + shown(samples) + " samples, since a " +
+                     "step takes " + shown(batch) + "; leave it out, or choose a smaller batch");
+  }
+  if (given.steps && !given.epochs) return *given.steps;
+  return std::min(given.steps.value_or(kMaxCount),
+                  std::min(per_epoch, kMaxCount) * given.epochs.value_or(1));
+}
+
+}  // namespace
+
+void Settled::supply_optimizer() {
+  config.set("optimizer.type", "AdamW");
+  notices.emplace_back("the config names no optimizer; using AdamW");
+}
+
+Settled settle(const TrainerArguments& arguments, size_t samples, int ranks) {
+  check_arguments(arguments);
+  Settled settled{.config = arguments.config};
+  Merge merge(arguments, settled);
+  merge.assignments();
+  merge.batch_sizes();
+  merge.make_batch_fit(ranks);
+  merge.precision();
+  merge.optimizer();
+  // These sections may have types that only `initialize` knows, and "auto"s that wait for the steps.
+  Config rest = settled.config;
+  for (const char* section : {"optimizer=null", "scheduler=null", "tessera.optimizers=null"}) {
+    rest.assign(section);
+  }
+  settled.settings = config::resolve(rest, {.world_size = ranks}).settings;
+  settled.total_steps =
+      count_steps(arguments, static_cast<int64_t>(samples), settled.settings.batch.global);
+  merge.scheduler(settled.total_steps);
+  merge.report();
+  return settled;
+}
+
+std::optional<double> configured_rate(const TrainerArguments& arguments) {
+  Config config = arguments.config;
+  for (const std::string& assignment : arguments.assignments) config.assign(assignment);
+  return rate_in(config);
+}
+
+}  // namespace tessera::trainer

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/config/settings.h"
+#include "tessera/trainer_arguments.h"
+
+namespace tessera::trainer {
+
+/// A config that has taken in the arguments, so that each value has one source.
+struct Settled {
+  /// Gives the config AdamW, with the parameters that it already has.
+  void supply_optimizer();
+
+  /// Its "auto"s are filled. If it names no optimizer, it still has that one's parameters.
+  Config config;
+  /// As far as they go without an optimizer or a scheduler.
+  config::Settings settings = {};
+  int64_t total_steps = 0;
+  std::vector<std::string> notices = {};  ///< What was decided on the user's behalf.
+};
+
+/// Throws `UsageError` or `ConfigError`. Without training data, `samples` is 0.
+Settled settle(const TrainerArguments& arguments, size_t samples, int ranks);
+
+/// The rate that the config and the assignments give, if they give one.
+std::optional<double> configured_rate(const TrainerArguments& arguments);
+
+}  // namespace tessera::trainer
