@@ -3,8 +3,10 @@ find_package(nlohmann_json REQUIRED)
 
 tessera_target(tessera_launch LIBRARY SOURCES launch/*.cpp LINK tessera_host)
 add_subdirectory(models)
+tessera_target(tessera_trainer LAYER PCH torch SOURCES trainer/*.cpp
+               LINK tessera_engine Boost::program_options)
 tessera_target(tessera_training LIBRARY PCH torch SOURCES train/*.cpp
-               LINK tessera_models tessera_engine nlohmann_json::nlohmann_json)
+               LINK tessera_models tessera_trainer)
 tessera_target(tessera_bench LIBRARY PCH torch SOURCES bench/*.cpp
                LINK tessera_models tessera_engine nlohmann_json::nlohmann_json)
 
@@ -23,4 +25,5 @@ if(TESSERA_BUILD_TESTS)
                    LINK tessera::tessera)
     set_property(GLOBAL APPEND PROPERTY TESSERA_EXAMPLES example_${_name})
   endforeach()
+  target_link_libraries(example_trainer PRIVATE Boost::program_options)
 endif()

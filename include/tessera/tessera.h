@@ -7,4 +7,3 @@
 #include "tessera/error.h"
 #include "tessera/recompute.h"
 #include "tessera/sync_batch_norm.h"
-#include "tessera/trainer.h"

@@ -22,12 +22,6 @@ bool is_one_of(int ranks) {
                    ", but a launcher has set WORLD_SIZE=" + size + "; leave --ranks out");
 }
 
-int relaunch(const Arguments& arguments, int ranks) {
-  Arguments command = {std::filesystem::read_symlink("/proc/self/exe"), "train"};
-  command.insert(command.end(), arguments.begin(), arguments.end());
-  return tessera::launch(ranks, command);
-}
-
 }  // namespace
 
 int train(const Arguments& arguments) {
@@ -72,7 +66,9 @@ int train(const Arguments& arguments) {
       throw UsageError("every rank reads --config, so it must be a file, not a pipe");
     }
     training::rehearse(request, ranks);  // Refuses once, not once per rank.
-    return relaunch(arguments, ranks);
+    Arguments again = {"train"};
+    again.insert(again.end(), arguments.begin(), arguments.end());
+    return launch_self(ranks, again);
   }
   return 0;
 }

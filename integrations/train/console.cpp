@@ -57,8 +57,7 @@ void Progress::update(const StepReport& report) {
   std::cout << (terminal_ ? "\r\x1b[K" : "")
             << boost::format("step %d/%d  loss %.4f  lr %.2e  %.0f tokens/s  %s left") %
                    report.step % steps_ % report.loss % report.lr %
-                   (mean_tokens_ / mean_step_seconds_) %
-                   clock_time(steps_left * mean_step_seconds_)
+                   (mean_tokens_ / mean_step_seconds_) % clock_time(steps_left * mean_step_seconds_)
             << (terminal_ ? "" : "\n") << std::flush;
 }
 

@@ -76,7 +76,8 @@ void Corpus::read_text(int64_t start, std::span<int64_t> inputs, std::span<int64
   for (int64_t i = 0; i < length_; ++i) {
     const bool padding = start + i + 1 >= size();
     inputs[i] = padding ? 0 : static_cast<uint8_t>((*text_)[start + i]);
-    targets[i] = padding ? data::TokenFile::kIgnored : static_cast<uint8_t>((*text_)[start + i + 1]);
+    targets[i] =
+        padding ? data::TokenFile::kIgnored : static_cast<uint8_t>((*text_)[start + i + 1]);
   }
 }
 

@@ -196,7 +196,8 @@ class Run {
 
 void run_in(const World& world, const Request& request) {
   // The weights are rank 0's. The other ranks' seeds give each its own dropout.
-  torch::manual_seed(static_cast<uint64_t>(request.arguments.seed) + (uint64_t{0x9e3779b9} * world.rank()));
+  torch::manual_seed(static_cast<uint64_t>(request.arguments.seed) +
+                     (uint64_t{0x9e3779b9} * world.rank()));
   Run run(request, world);
   if (!run.train()) {
     if (world.rank() != 0) return;

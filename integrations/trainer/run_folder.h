@@ -9,7 +9,8 @@
 
 namespace tessera::trainer {
 
-/// One JSON object per line, each with a "step". Numbers round-trip; one that is not finite is null.
+/// One JSON object per line, each with a "step". Numbers round-trip; one that is not finite is
+/// null.
 class JsonLines {
  public:
   /// Keeps the whole lines of the steps up to `last_step`, and drops the rest.

@@ -90,8 +90,9 @@ struct DistributedSampler::State {
 
 DistributedSampler::DistributedSampler(size_t size, const World& world,
                                        const SamplerOptions& options)
-    : state_(std::make_shared<State>(
-          State{checked_size(size), world.rank(), world.size(), options})) {}
+    : state_(
+          std::make_shared<State>(State{checked_size(size), world.rank(), world.size(), options})) {
+}
 
 void DistributedSampler::reset(std::optional<size_t> new_size) {
   State& state = *state_;
@@ -146,8 +147,12 @@ DistributedSampler::Position DistributedSampler::position() const { return state
 void DistributedSampler::seek(Position position) { state_->seek(position); }
 
 Stateful DistributedSampler::state() const {
-  return {.save = [state = state_] { return StateDict{{"position", state->to_tensor()}}; },
-          .load = [state = state_](const StateDict& saved) { state->from_tensor(saved["position"]); }};
+  return {
+      .save =
+          [state = state_] {
+            return StateDict{{"position", state->to_tensor()}};
+          },
+      .load = [state = state_](const StateDict& saved) { state->from_tensor(saved["position"]); }};
 }
 
 void DistributedSampler::save(torch::serialize::OutputArchive& archive) const {

@@ -220,7 +220,8 @@ Settled settle(const TrainerArguments& arguments, size_t samples, int ranks) {
   merge.make_batch_fit(ranks);
   merge.precision();
   merge.optimizer();
-  // These sections may have types that only `initialize` knows, and "auto"s that wait for the steps.
+  // These sections may have types that only `initialize` knows, and "auto"s that wait for the
+  // steps.
   Config rest = settled.config;
   for (const char* section : {"optimizer=null", "scheduler=null", "tessera.optimizers=null"}) {
     rest.assign(section);

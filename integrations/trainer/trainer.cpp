@@ -8,7 +8,7 @@
 #include <chrono>
 #include <utility>
 
-#include "engine/core.h"
+#include "engine/default_log.h"
 #include "engine/trial.h"
 #include "engine/world_access.h"
 #include "integrations/trainer/run_folder.h"

@@ -4,6 +4,8 @@ tessera_test(command_test SOURCES *.cpp LINK nlohmann_json::nlohmann_json)
 target_compile_definitions(command_test PRIVATE TESSERA_COMMAND="$<TARGET_FILE:tessera_command>")
 add_dependencies(command_test tessera_command)
 
+tessera_rank_test(trainer_test RANKS 1 2 3 PCH torch SOURCES trainer/*.cpp LINK engine_harness)
+
 get_property(_examples GLOBAL PROPERTY TESSERA_EXAMPLES)
 foreach(_example IN LISTS _examples)
   add_test(NAME ${_example} COMMAND tessera_command launch --ranks 2 -- $<TARGET_FILE:${_example}>)

@@ -162,6 +162,28 @@ TEST_F(Train, SuppliesAdamWWhenTheConfigHasNoOptimizer) {
   EXPECT_THAT(column("lr"), Each(6e-4));
 }
 
+TEST_F(Train, EvaluatesEveryByteOnceAfterEachEpoch) {
+  write("held_out.txt", "a lazy dog jumps over the quick fox\n");
+  const auto evaluations = [&](const std::string& ranks, const std::string& batch) {
+    train({{"ranks", ranks},
+           {"steps", "99"},
+           {"epochs", "2"},
+           {"eval-data", "held_out.txt"},
+           {"eval-batch-size", batch}});
+    std::vector<double> numbers;
+    std::istringstream file(read("out/eval.jsonl"));
+    for (std::string line; std::getline(file, line);) {
+      for (const auto& number : ordered_json::parse(line)) numbers.push_back(number);
+    }
+    return numbers;
+  };
+  // 879 targets make 110 sequences, and so 10 steps.
+  const std::vector<double> alone = evaluations("1", "5");
+  EXPECT_THAT(alone, ElementsAre(10, ::testing::Lt(5.5), 20, ::testing::Lt(alone.at(1))));
+  EXPECT_THAT(evaluations("3", "1"), Pointwise(DoubleNear(1e-5), alone));
+  EXPECT_EQ(run({"check", "out/resolved_config.json", "--strict"}).status, 0);
+}
+
 TEST_F(Train, ReadsTextTheSameHoweverItWasSaved) {
   train();
   const std::vector<double> losses = column("loss");
@@ -194,7 +216,9 @@ TEST_F(Train, RefusesBadInputOnceAndWritesNothing) {
       {{{"data", "short.txt"}}, "one sequence takes 9"},
       {{{"data", "wide.txt"}}, "UTF-16"},
       {{{"data", "text.gz"}}, "gzip"},
-      {{{"model", "llama"}}, "only gpt"},
+      {{{"model", "llama"}}, "llama"},
+      {{{"eval-data", "absent.txt"}}, "--eval-data"},
+      {{{"eval-every", "2"}}, "needs --eval-data"},
       {{{"model", "gpt:depth=2"}}, "no setting 'depth'"},
       {{{"model", "gpt:layers=2x"}}, "layers must be a whole number"},
       {{{"model", "gpt:layers=2,layers=3"}}, "given twice"},
