@@ -16,6 +16,7 @@
 #include "engine/reporter.h"
 #include "engine/trace.h"
 #include "engine/window.h"
+#include "offload/recycler.h"
 #include "tessera/engine.h"
 #include "zero/gatherer.h"
 #include "zero/gradient_hooks.h"
@@ -85,6 +86,7 @@ struct EngineCore {
   std::optional<Inventory> inventory;
   std::optional<Freezer> freezer;
   std::optional<Trace> trace;
+  std::unique_ptr<offload::Recycler> recycler;  ///< Where the CPU computes.
   std::optional<offload::Store> store;
   std::optional<zero::Shards> shards;
   std::optional<zero::Gatherer> gatherer;

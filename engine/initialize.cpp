@@ -123,6 +123,9 @@ void open_store(EngineCore& core, const zero::Plan& plan, const EngineOptions& o
         core.trace.emplace(core.settings().trace_path, core.ranks.rank(), core.ranks.size());
     store.spans = [&trace](const offload::Span& span) { trace.add(span); };
   }
+  if (plan.device.is_cpu() && core.settings().recycle_memory) {
+    core.recycler = std::make_unique<offload::Recycler>();
+  }
   core.store.emplace(std::move(store));
   core.store->ledger().count(MemoryKind::buffers, MemoryTier::host,
                              core.ranks.mesh().buffer_bytes());

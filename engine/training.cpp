@@ -20,6 +20,7 @@ void run_model(EngineCore& core, const std::function<void()>& fn) {
   std::optional<at::ScalarType> autocast;
   if (const auto given = core.settings().precision.autocast) autocast = scalar_type(*given);
   const c10::DeviceGuard on_device(plan.device);
+  const offload::Recycler::Pass recycled(engine.recycler.get());
   // The cache would keep every weight's copy, even in evaluation.
   const AutocastScope precision(plan.device.type(), autocast, /*cache=*/!plan.shards_weights());
   if (!plan.shards_weights()) {
@@ -66,6 +67,7 @@ void run_autograd(EngineCore& core, const at::Tensor& loss, bool retain_graph) {
   // A dropped micro-batch runs too if it can, since its graph may hold collectives.
   if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad()) return;
   const double scale = core.scaler->state.scale;
+  const offload::Recycler::Pass recycled(core.recycler.get());
   const at::AutoGradMode with_grad(true);
   const at::Tensor scaled = scale == 1 ? loss : loss.to(at::kFloat) * scale;
   zero::Gatherer::run(core.ranks, zero::Gatherer::Pass::backward,

@@ -210,6 +210,8 @@ Key tessera_key() {
            .otherwise(100)
            .tuning(),
        flag("activation_checkpointing", false, "Recomputes activations in backward.").tuning(),
+       flag("recycle_memory", true, "On the CPU, reuses the memory of activations and gradients.")
+           .tuning(),
        flag("synchronous", false, "Turns off all overlap, for debugging.").tuning(),
        text("trace", "A file that receives a timeline of the engine's work.").tuning()});
 }

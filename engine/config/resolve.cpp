@@ -59,6 +59,7 @@ class SettingsReader {
     settings.force_cpu_optimizer = root_["zero_force_ds_cpu_optimizer"].flag();
     settings.activation_checkpointing = own_["activation_checkpointing"].flag();
     settings.checkpoint_on_host = root_["activation_checkpointing"]["cpu_checkpointing"].flag();
+    settings.recycle_memory = own_["recycle_memory"].flag();
     settings.synchronous = own_["synchronous"].flag();
     settings.trace_path = own_["trace"].text();
     settings.monitors = monitors_at(root_);

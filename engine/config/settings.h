@@ -156,6 +156,7 @@ struct Settings {
   bool force_cpu_optimizer = false;  ///< zero_force_ds_cpu_optimizer is true outright.
   bool activation_checkpointing = false;
   bool checkpoint_on_host = false;  ///< activation_checkpointing.cpu_checkpointing
+  bool recycle_memory = true;
   bool synchronous = false;
   std::string trace_path;
   MonitorSettings monitors;

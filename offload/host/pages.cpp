@@ -17,8 +17,6 @@
 namespace tessera::offload {
 namespace {
 
-constexpr int64_t kHugePageBytes = 2 << 20;
-
 std::byte* map_anonymous(int64_t bytes) {
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   return data == MAP_FAILED ? nullptr : static_cast<std::byte*>(data);

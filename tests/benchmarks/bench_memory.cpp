@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include "offload/host/limits.h"
+#include "offload/recycler.h"
 #include "tests/benchmarks/job.h"
 
 namespace tessera::bench {
@@ -10,7 +11,7 @@ namespace {
 
 double heap_bytes() {
   const struct mallinfo2 heap = mallinfo2();
-  return static_cast<double>(heap.uordblks + heap.hblkhd);
+  return static_cast<double>(heap.uordblks + heap.hblkhd + offload::Recycler::live_bytes());
 }
 
 bool measure(const std::string& gpt, int stage) {
