@@ -20,7 +20,7 @@ void run_model(EngineCore& core, const std::function<void()>& fn) {
   std::optional<at::ScalarType> autocast;
   if (const auto given = core.settings().precision.autocast) autocast = scalar_type(*given);
   const c10::DeviceGuard on_device(plan.device);
-  const offload::Recycler::Pass recycled(engine.recycler.get());
+  const offload::Recycler::Pass recycled(core.recycler.get());
   // The cache would keep every weight's copy, even in evaluation.
   const AutocastScope precision(plan.device.type(), autocast, /*cache=*/!plan.shards_weights());
   if (!plan.shards_weights()) {
