@@ -240,7 +240,8 @@ TEST_F(Train, RefusesBadInputOnceAndWritesNothing) {
 TEST_F(Train, FailsOnEveryRankWhenTheDiskIsFull) {
   create_directory(path("out"));
   create_symlink("/dev/full", path("out/metrics.jsonl"));
-  EXPECT_THAT(run(arguments({{"ranks", "2"}})), ends_with(1, "No space left"));
+  EXPECT_THAT(run(arguments({{"ranks", "2"}})),
+              ends_with(1, "error: cannot write out/metrics.jsonl: No space left"));
 }
 
 TEST_F(Train, ResumesOnOtherRanksWithEachStepOnceInItsMetrics) {

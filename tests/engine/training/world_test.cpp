@@ -84,6 +84,23 @@ TEST(Disagreement, OnATensorsShapeOrOnTheCallIsAnErrorOnEveryRank) {
   });
 }
 
+TEST(SharedMemory, HasNoNameAndIsSmallAndClosedToOtherUsers) {
+  SKIP_UNLESS(world_size() > 1);
+  World::from_environment().barrier();
+  int found = 0;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    std::error_code closed;
+    const std::string target = std::filesystem::read_symlink(entry, closed);
+    if (target.find("memfd:tessera") == std::string::npos) continue;
+    ++found;
+    EXPECT_EQ(entry.hard_link_count(), 0);
+    EXPECT_LE(entry.file_size(), (64U << 20) * world_size());
+    using std::filesystem::perms;
+    EXPECT_EQ(entry.status().permissions() & (perms::group_all | perms::others_all), perms::none);
+  }
+  EXPECT_GE(found, 1);
+}
+
 TEST(Disagreement, OnTheConfigOrTheModelIsNamedAtInitialize) {
   SKIP_UNLESS(world_size() > 1);
   const bool odd = rank() == 1;

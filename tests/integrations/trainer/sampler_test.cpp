@@ -40,7 +40,7 @@ TEST(Sampler, ShufflesBySeedAndEpochAndFavoursNoPlace) {
   DistributedSampler sampler(10, alone);
   const std::vector<size_t> first = whole_epoch(sampler);
   // Saved runs go on in this order.
-  EXPECT_THAT(first, ElementsAre(0, 1, 2, 3, 4, 5, 6, 7, 8, 9));
+  EXPECT_THAT(first, ElementsAre(3, 5, 2, 0, 7, 9, 6, 1, 8, 4));
   DistributedSampler other(10, alone, {.seed = 1});
   EXPECT_NE(whole_epoch(other), first);
   std::array<std::array<int, 10>, 10> counts = {};
