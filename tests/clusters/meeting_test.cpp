@@ -37,7 +37,7 @@ c10::intrusive_ptr<Gloo> gloo_group() {
 void expect_an_update_on_the_mean_gradient(const World& world) {
   const auto model = std::make_shared<torch::nn::Module>();
   const at::Tensor weight = model->register_parameter("weight", at::zeros({5}));
-  const Config config = Config::from_string(R"({"train_micro_batch_size_per_gpu": 1,
+  const Config config = Config::from_string(R"({"train_batch_size": 2, "gradient_clipping": 0,
       "optimizer": {"type": "SGD", "params": {"lr": 1}}, "zero_optimization": {"stage": 2}})");
   Engine engine = Engine::initialize(model, config, {.world = world, .device = at::kCPU});
   engine.backward(engine.forward([&] { return weight.sum() * (world.rank() + 1); }));
