@@ -12,6 +12,7 @@ configure() { cmake -S "$1" -B "$1/build" -DCMAKE_PREFIX_PATH="$prefix" "${@:2}"
 echo "It is whole, and leans on neither the checkout nor the packages that built it"
 says "LibTorch 2." cat "$prefix/README.txt"
 succeeds python3 -m json.tool "$prefix/share/tessera/config.schema.json"
+says "--model" "$prefix/bin/tessera-make-tokens" --help
 succeeds test -f "$prefix/share/doc/tessera/docs/install.md"
 private='boost|nlohmann|hwy|gloo|engine|zero|offload|kernels|integrations'
 refuses "" grep -rE "#include .($private)/" "$prefix/include"
