@@ -118,7 +118,8 @@ def ip(words):
 class Network(Case):
     """Two network namespaces, with nothing but a cable between them."""
 
-    ADDRESSES = ("10.0.0.1", "10.0.0.2")
+    # Of two ranks the lower address listens, so these show a rank that has offered loopback.
+    ADDRESSES = ("192.168.0.1", "192.168.0.2")
 
     def setUp(self):
         super().setUp()
