@@ -5,6 +5,7 @@ tessera_target(tessera_launch LIBRARY SOURCES launch/*.cpp LINK tessera_host)
 add_subdirectory(models)
 tessera_target(tessera_trainer LAYER PCH torch SOURCES trainer/*.cpp
                LINK tessera_engine Boost::program_options)
+tessera_target(tessera_tune LIBRARY SOURCES tune/*.cpp LINK tessera_launch tessera_monitor)
 tessera_target(tessera_training LIBRARY PCH torch SOURCES train/*.cpp
                LINK tessera_models tessera_trainer)
 tessera_target(tessera_bench LIBRARY PCH torch SOURCES bench/*.cpp
@@ -13,7 +14,7 @@ tessera_target(tessera_bench LIBRARY PCH torch SOURCES bench/*.cpp
 # The command links the layers themselves, since `check` needs more than the public surface.
 tessera_target(tessera_command PROGRAM SOURCES command/*.cpp
                LINK tessera_launch tessera_training LibTorch::all Boost::program_options)
-target_link_libraries(tessera_command PRIVATE tessera_bench)
+target_link_libraries(tessera_command PRIVATE tessera_bench tessera_tune)
 set_target_properties(tessera_command PROPERTIES OUTPUT_NAME tessera)
 target_compile_definitions(tessera_command PRIVATE TESSERA_VERSION="${PROJECT_VERSION}")
 

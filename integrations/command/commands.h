@@ -14,5 +14,6 @@ int check(const Arguments& arguments);
 int export_checkpoint(const Arguments& arguments);
 int launch(const Arguments& arguments);
 int train(const Arguments& arguments);
+int tune(const Arguments& arguments);
 
 }  // namespace tessera::command

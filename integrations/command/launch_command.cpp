@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "integrations/command/commands.h"
 #include "integrations/command/options.h"
 #include "integrations/launch/launch.h"
@@ -14,14 +12,8 @@ int launch(const Arguments& arguments) {
       "when one fails. For several machines, use torchrun, Slurm or mpirun.");
   options.add()("ranks", po::value(&ranks)->required()->value_name("N"), "the number of copies");
 
-  const auto divider = std::find(arguments.begin(), arguments.end(), "--");
-  try {
-    if (!options.parse({arguments.begin(), divider})) return 0;
-  } catch (const po::too_many_positional_options_error&) {
-    throw po::error("put -- before the program");
-  }
-  return tessera::launch(ranks,
-                         {divider == arguments.end() ? divider : divider + 1, arguments.end()});
+  Arguments program;
+  return options.parse(arguments, program) ? tessera::launch(ranks, program) : 0;
 }
 
 }  // namespace tessera::command

@@ -18,9 +18,10 @@ struct Subcommand {
   std::string_view summary;
 };
 
-constexpr std::array<Subcommand, 5> kSubcommands = {{
+constexpr std::array<Subcommand, 6> kSubcommands = {{
     {"train", train, "train or fine-tune a language model, under a DeepSpeed config"},
     {"check", check, "validate a config, and estimate the memory that it needs"},
+    {"tune", tune, "find a fast config that fits, by short trials of a program"},
     {"export", export_checkpoint, "write a checkpoint's weights as one safetensors file"},
     {"launch", launch, "run a program of your own as several local ranks"},
     {"bench", bench, "measure what this machine gives offloading"},

@@ -1,5 +1,6 @@
 #include "integrations/command/options.h"
 
+#include <algorithm>
 #include <iostream>
 
 #include "tessera/error.h"
@@ -26,6 +27,16 @@ bool Options::parse(const Arguments& arguments) {
   }
   po::notify(values_);
   return true;
+}
+
+bool Options::parse(const Arguments& arguments, Arguments& program) {
+  const auto divider = std::find(arguments.begin(), arguments.end(), "--");
+  program.assign(divider == arguments.end() ? divider : divider + 1, arguments.end());
+  try {
+    return parse({arguments.begin(), divider});
+  } catch (const po::too_many_positional_options_error&) {
+    throw po::error("put -- before the program");
+  }
 }
 
 void require_range(std::string_view option, int64_t value, int64_t low, int64_t high) {

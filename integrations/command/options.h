@@ -28,6 +28,8 @@ class Options {
 
   /// Stores the values. Returns false if it printed the help instead.
   bool parse(const Arguments& arguments);
+  /// The same for arguments that end with "--" and a `program`.
+  bool parse(const Arguments& arguments, Arguments& program);
   bool given(const std::string& name) const { return values_.count(name) != 0; }
   std::string text(const std::string& name) const { return values_[name].as<std::string>(); }
 

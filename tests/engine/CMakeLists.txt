@@ -15,3 +15,6 @@ tessera_rank_test(checkpoint_test RANKS 1 2 3 PCH torch SOURCES checkpoint/*.cpp
 target_compile_definitions(checkpoint_test
                            PRIVATE TESSERA_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint/fixtures")
 tessera_test(resume_test PCH torch SOURCES resume/*.cpp LINK engine_harness)
+
+tessera_rank_test(reporting_test RANKS 1 2 PCH torch SOURCES reporting/*.cpp
+                  LINK engine_harness tessera_monitor)
