@@ -111,20 +111,23 @@ void Search::try_micro_batches() {
   }
 }
 
-/// The last placement before the leader's that a trial found too large may win on smaller batches.
+/// A placement before the leader's that a trial found too large may win on smaller batches.
 void Search::try_less_sharding() {
   const std::optional<Result> leader = best();
   if (!leader) return;
-  std::optional<Choice> rival;
-  for (const Choice& choice : placements()) {
-    if (with_micro_batch(choice, leader->choice.micro_batch) == leader->choice) break;
+  const auto was_too_large = [&](const Choice& choice) {
     const auto known = std::ranges::find(results_, choice, &Result::choice);
-    if (known != results_.end() && known->outcome.verdict == Verdict::too_large) rival = choice;
-  }
-  if (!rival) return;
-  for (auto size = smaller(rival->micro_batch); size && can_vary_micro_batch();
-       size = smaller(*size)) {
-    if (attempt(with_micro_batch(*rival, *size)) != Verdict::too_large) return;
+    return known != results_.end() && known->outcome.verdict == Verdict::too_large;
+  };
+  for (Choice choice : placements()) {
+    if (with_micro_batch(choice, leader->choice.micro_batch) == leader->choice) return;
+    if (was_too_large(with_micro_batch(choice, 1))) continue;
+    while (was_too_large(choice) && can_vary_micro_batch()) {
+      const std::optional<int64_t> size = smaller(choice.micro_batch);
+      if (!size) break;
+      choice.micro_batch = *size;
+      if (attempt(choice) == Verdict::measured) return;
+    }
   }
 }
 
