@@ -1,5 +1,6 @@
 #include "engine/config/estimate.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace tessera::config {
@@ -44,7 +45,10 @@ decltype(MemoryReport::use) estimate_memory(const Settings& settings, const Mode
   };
   const MemoryTier state_tier = resting_tier(zero.offload_optimizer, compute);
   if (precision.weights != Dtype::fp32) add_owned(MemoryKind::masters, state_tier, 4 * owned);
-  add_owned(MemoryKind::optimizer_state, state_tier, 4 * held(model.state_elements, 1));
+  const double arrays = static_cast<double>(model.state_elements) /
+                        static_cast<double>(std::max<int64_t>(1, model.trained));
+  add_owned(MemoryKind::optimizer_state, state_tier,
+            4 * std::llround(arrays * static_cast<double>(owned)));
 
   // Gradients follow the state, but to NVMe only at stage 3.
   const int64_t gradient_bytes = element_bytes(precision.accumulation);

@@ -9,7 +9,10 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file
-from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
+from tensorboard.backend.event_processing import (
+    event_accumulator,
+    plugin_event_accumulator,
+)
 
 BATCH = 64  # So that the steps need more than one byte.
 LOSS = "Train/Samples/train_loss"
