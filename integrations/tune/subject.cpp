@@ -30,10 +30,18 @@ bool alike(const Node& a, const Node& b) {
   return config::same(a, b) || (a.to_integer() && a.to_integer() == b.to_integer());
 }
 
-/// Without the optimizers, whose types only the program may know.
+/// Only what the plan needs: the program may have its own optimizers, or a later tessera's keys.
 config::Settings settings_of(const monitor::TrialPlan& plan) {
-  Config config = Config::from_string(plan.resolved_config);
-  config.assign("optimizer=null").assign("scheduler=null").assign("tessera.optimizers=null");
+  const Config resolved = Config::from_string(plan.resolved_config);
+  Config config;
+  for (const std::string path :
+       {kGlobal, kMicro, "managed_gradient_accumulation", "fp16.enabled", "bf16.enabled",
+        "data_types.grad_accum_dtype", "zero_optimization.stage",
+        "zero_optimization.offload_optimizer.device",
+        "zero_optimization.offload_optimizer.nvme_path", "zero_optimization.offload_param.device",
+        "zero_optimization.offload_param.nvme_path"}) {
+    config.assign((path + '=').append(config::to_json(node_at(resolved, path))));
+  }
   return config::resolve(config, {.world_size = plan.ranks}).settings;
 }
 
