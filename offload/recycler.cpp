@@ -56,8 +56,7 @@ class RecyclingAllocator final : public c10::Allocator {
   static void give_back(void* block) {
     RecyclingAllocator& self = instance();
     if (!self.arena.contains(block)) return c10::GetDefaultCPUAllocator()->raw_deallocate(block);
-    self.arena.free(block);
-    if (self.recyclers == 0) self.arena.release();
+    self.arena.free(block, self.recyclers > 0 ? Arena::Pages::keep : Arena::Pages::release);
   }
 };
 

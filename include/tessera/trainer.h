@@ -58,6 +58,8 @@ struct TrainerOptions {
   EngineOptions engine = {};
   /// Saved with each checkpoint, which keeps the key "trainer" for itself.
   Config client_state = {};
+  /// False leaves out the checkpoint at the end, unless there is `save_every` or a stop.
+  bool save_at_end = true;
 };
 
 /// Runs the training loop over an `Engine`. If a task or a callback throws on one rank, the others
@@ -85,7 +87,7 @@ class TESSERA_API Trainer {
 
   /// The first call initializes it, and is collective. Register states or an `Ema` before `train`.
   Engine& engine();
-  /// With the resolved `learning_rate` and `weight_decay`, wherever those came from.
+  /// `learning_rate` and `weight_decay` are always set: by a flag, the config or the defaults.
   const TrainerArguments& arguments() const;
   /// The step at which training will end.
   int64_t total_steps() const;

@@ -56,7 +56,7 @@ struct TESSERA_API TrainerArguments {
   /// Of one rank. By default the micro-batch.
   std::optional<int64_t> eval_batch_size = {};
 
-  /// Saves after every so many steps, and at the end.
+  /// Saves after every so many steps, and not only at the end.
   std::optional<int64_t> save_every = {};
   /// Checkpoints to keep. 0 keeps all.
   int64_t keep_last = 0;

@@ -165,7 +165,8 @@ class Run {
     TrainerOptions result{.training = plan_.draws ? task(kEndless, draw) : in_order(plan_.data),
                           .callbacks = {std::make_shared<Reporter>(request_, plan_)},
                           .engine = {.world = world},
-                          .client_state = identity(plan_)};
+                          .client_state = identity(plan_),
+                          .save_at_end = false};
     if (plan_.eval_data) result.evaluation = in_order(*plan_.eval_data);
     return result;
   }

@@ -45,11 +45,6 @@ void JsonLines::cut(const std::filesystem::path& path, int64_t last_step) {
   std::filesystem::resize_file(path, kept, ignored);
 }
 
-JsonLines::JsonLines(const std::filesystem::path& path, int64_t last_step) : path_(path) {
-  cut(path, last_step);
-  out_.open(path, std::ios::app);
-}
-
 void JsonLines::write(const StepReport& report) {
   nlohmann::ordered_json line = {{"step", report.step},
                                  {"loss", report.loss},
@@ -95,12 +90,26 @@ bool RunFolder::create() const {
   return std::filesystem::file_size(metrics(), error) > 0 && !error;
 }
 
-void RunFolder::save_config(Config config) const {
+void RunFolder::describe(Config config, const TrainerArguments& arguments) const {
+  const auto save = [this](const char* name, const Config& contents) {
+    const std::string text = contents.to_json() + '\n';
+    files::OutputFile file(path_ / name);
+    file.append(std::as_bytes(std::span(text)));
+    file.publish();
+  };
   if (config.contains("comet.api_key")) config.assign("comet.api_key=null");
-  const std::string text = config.to_json() + '\n';
-  files::OutputFile file(path_ / "resolved_config.json");
-  file.append(std::as_bytes(std::span(text)));
-  file.publish();
+  save("resolved_config.json", config);
+  Config rest;
+  const auto add = [&](const char* name, const auto& value) {
+    if (value) rest.set(name, *value);
+  };
+  add("steps", arguments.steps);
+  add("epochs", arguments.epochs);
+  add("learning_rate", arguments.learning_rate);
+  add("weight_decay", arguments.weight_decay);
+  add("warmup_steps", arguments.warmup_steps);
+  rest.set("seed", arguments.seed).set("shuffle", arguments.shuffle);
+  save("arguments.json", rest.set("drop_last", arguments.drop_last));
 }
 
 }  // namespace tessera::trainer

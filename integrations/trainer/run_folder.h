@@ -16,8 +16,8 @@ class JsonLines {
   /// Keeps the whole lines of the steps up to `last_step`, and drops the rest.
   static void cut(const std::filesystem::path& path, int64_t last_step);
 
-  /// Cuts the file, and appends to what is left.
-  JsonLines(const std::filesystem::path& path, int64_t last_step);
+  /// Appends.
+  explicit JsonLines(const std::filesystem::path& path) : path_(path), out_(path, std::ios::app) {}
 
   /// Flushes the line. Throws `FileError`.
   void write(const StepReport& report);
@@ -44,8 +44,8 @@ class RunFolder {
 
   /// For rank 0. Throws `UsageError` if it cannot be written. True if it has metrics already.
   bool create() const;
-  /// Without its secrets.
-  void save_config(Config config) const;
+  /// Writes the config without its secrets, and the arguments that it does not hold.
+  void describe(Config config, const TrainerArguments& arguments) const;
 
  private:
   std::filesystem::path path_;

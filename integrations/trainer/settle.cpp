@@ -21,6 +21,7 @@ constexpr const char* kGlobalKey = "train_batch_size";
 constexpr const char* kMicroKey = "train_micro_batch_size_per_gpu";
 constexpr const char* kAccumulationKey = "gradient_accumulation_steps";
 constexpr const char* kRateKey = "optimizer.params.lr";
+constexpr const char* kDecayKey = "optimizer.params.weight_decay";
 constexpr const char* kPeakKey = "scheduler.params.warmup_max_lr";
 constexpr const char* kWarmupKey = "scheduler.params.warmup_num_steps";
 constexpr const char* kTotalKey = "scheduler.params.total_num_steps";
@@ -102,19 +103,26 @@ class Merge {
 
   /// Any two batch sizes decide the third, so one that no argument gives may have to give way.
   void make_batch_fit(int ranks) {
-    const std::array<std::pair<const char*, bool>, 3> keys = {
-        {{kAccumulationKey, given_.accumulation_steps.has_value()},
-         {kMicroKey, given_.micro_batch_size.has_value()},
-         {kGlobalKey, given_.batch_size.has_value()}}};
+    if (!given_.batch_size && !given_.micro_batch_size && !given_.accumulation_steps) return;
     const auto size = [&](const char* key) { return value_at<double>(config_, key).value_or(0); };
-    const double product = size(kMicroKey) * size(kAccumulationKey) * ranks;
-    if (product == 0 || size(kGlobalKey) == 0 || product == size(kGlobalKey)) return;
-    const auto is_given = [](const auto& key) { return key.second; };
-    const auto* loser = std::ranges::find_if_not(keys, is_given);
-    if (loser == keys.end() || std::ranges::none_of(keys, is_given)) return;
-    config_.assign(std::string(loser->first) + "=null");
-    notices_.push_back(std::string(loser->first) +
-                       " does not fit the arguments, and is derived from the other batch sizes");
+    const auto fits = [&] {
+      const double micro = size(kMicroKey);
+      const double accumulation = size(kAccumulationKey);
+      const double known = std::max(micro, 1.0) * std::max(accumulation, 1.0) * ranks;
+      const double global = size(kGlobalKey);
+      return global == 0 ||
+             (micro * accumulation > 0 ? global == known : std::fmod(global, known) == 0);
+    };
+    // The global batch changes the maths, so only the two others together overrule it.
+    const std::array<std::pair<const char*, bool>, 3> keys = {
+        {{kAccumulationKey, !given_.accumulation_steps},
+         {kMicroKey, !given_.micro_batch_size},
+         {kGlobalKey, !given_.batch_size && given_.micro_batch_size && given_.accumulation_steps}}};
+    for (const auto& [key, yields] : keys) {
+      if (!yields || size(key) == 0 || fits()) continue;
+      config_.assign(std::string(key) + "=null");
+      notices_.emplace_back(key).append(" does not fit the arguments, and is derived anew");
+    }
   }
 
   void precision() {
@@ -132,7 +140,7 @@ class Merge {
   void optimizer() {
     put("--gradient-clipping", "gradient_clipping", given_.gradient_clipping);
     put("--learning-rate", kRateKey, given_.learning_rate);
-    put("--weight-decay", "optimizer.params.weight_decay", given_.weight_decay);
+    put("--weight-decay", kDecayKey, given_.weight_decay);
     const double rate = rate_in(config_).value_or(kDefaultRate);
     if (!config_.contains("optimizer.type") && !config_.contains(kRateKey)) {
       config_.set(kRateKey, rate);
@@ -141,13 +149,14 @@ class Merge {
     fill(kRateKey, rate);
     fill("optimizer.params.betas", std::vector<double>{0.9, 0.999});
     fill("optimizer.params.eps", 1e-8);
-    fill("optimizer.params.weight_decay", 0.0);
+    fill(kDecayKey, 0.0);
   }
 
   void scheduler(int64_t total_steps) {
     const std::string type = value_at<std::string>(config_, "scheduler.type").value_or("");
     if (type.starts_with("Warmup") || config_.contains(kWarmupKey)) {
-      put("--warmup-steps", kWarmupKey, given_.warmup_steps);
+      // DeepSpeed's schedules have no way to say none.
+      put("--warmup-steps", kWarmupKey, given_.warmup_steps == 0 ? 1 : given_.warmup_steps);
     } else if (given_.warmup_steps && !type.empty()) {
       notices_.push_back("--warmup-steps has no effect on the config's scheduler, " + type);
     }
@@ -231,6 +240,8 @@ Settled settle(const TrainerArguments& arguments, size_t samples, int ranks) {
       count_steps(arguments, static_cast<int64_t>(samples), settled.settings.batch.global);
   merge.scheduler(settled.total_steps);
   merge.report();
+  settled.learning_rate = rate_in(settled.config).value_or(kDefaultRate);
+  settled.weight_decay = value_at<double>(settled.config, kDecayKey).value_or(0);
   return settled;
 }
 

@@ -21,6 +21,8 @@ struct Settled {
   /// As far as they go without an optimizer or a scheduler.
   config::Settings settings = {};
   int64_t total_steps = 0;
+  double learning_rate = 0;
+  double weight_decay = 0;
   std::vector<std::string> notices = {};  ///< What was decided on the user's behalf.
 };
 

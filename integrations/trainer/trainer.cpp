@@ -70,7 +70,10 @@ struct Trainer::Run {
   void initialize();
   /// Initializes and resumes, unless that is done.
   void begin();
+  void restore_hyperparameters(const Config& saved);
   void restore_position(const Config& saved);
+  /// The engine's, with the hyperparameters that a checkpoint has brought.
+  Config config_in_force() const;
   bool train();
   bool finished() const;
   bool agree_to_stop();
@@ -83,7 +86,8 @@ struct Trainer::Run {
 
   Trainer& owner;
   ModulePtr model;
-  TrainerArguments arguments;
+  TrainerArguments asked;
+  TrainerArguments arguments;  ///< As they hold.
   TrainerOptions options;
   World world;
   LogSink log;
@@ -104,6 +108,7 @@ Trainer::Run::Run(Trainer& its_trainer, ModulePtr its_model, const TrainerArgume
                   TrainerOptions its_options)
     : owner(its_trainer),
       model(std::move(its_model)),
+      asked(given),
       arguments(as_run_here(given)),
       options(std::move(its_options)),
       world(options.engine.world ? *options.engine.world : World::from_environment()),
@@ -123,6 +128,8 @@ Trainer::Run::Run(Trainer& its_trainer, ModulePtr its_model, const TrainerArgume
                       SamplerOptions{.seed = arguments.seed, .shuffle = arguments.shuffle});
     }
     settled = trainer::settle(arguments, samples, world.size());
+    arguments.learning_rate = settled.learning_rate;
+    arguments.weight_decay = settled.weight_decay;
     if (!arguments.output.empty()) folder.emplace(arguments.output, arguments.resume);
     if (writes() && folder->create() && !arguments.resume) {
       settled.notices.push_back("replacing " + folder->metrics().string() + " of an earlier run");
@@ -141,18 +148,19 @@ Trainer::Run::Run(Trainer& its_trainer, ModulePtr its_model, const TrainerArgume
                                                 "data and the same seed, and it takes its share"));
                      }
                    });
-  const auto resolved = [&](const char* path) -> std::optional<double> {
-    if (!settled.config.contains(path)) return {};
-    return settled.config.get<double>(path);
-  };
-  arguments.learning_rate = resolved("optimizer.params.lr");
-  arguments.weight_decay = resolved("optimizer.params.weight_decay");
 }
 
 void Trainer::Run::initialize() {
   trainer::Settled own = settled;  // A refused attempt changes nothing.
   EngineOptions given = options.engine;
   const auto is_empty = [](const auto& source) { return source.index() == 0; };
+  if (!is_empty(given.optimizer) && (asked.learning_rate || asked.weight_decay)) {
+    own.notices.emplace_back(
+        "--learning-rate and --weight-decay do not reach the program's optimizer");
+  }
+  if (!is_empty(given.scheduler) && asked.warmup_steps) {
+    own.notices.emplace_back("--warmup-steps does not reach the program's scheduler");
+  }
   if (!own.config.contains("optimizer.type")) {
     if (is_empty(given.optimizer)) given.optimizer = owner.create_optimizer();
     if (is_empty(given.optimizer)) {
@@ -174,10 +182,38 @@ void Trainer::Run::begin() {
   if (arguments.resume) {
     resumed = engine->load_checkpoint(folder->checkpoints(), {.tag = folder->resume_tag()});
   }
-  if (resumed && sampler) restore_position(resumed->client_state);
+  if (resumed && sampler) {
+    restore_hyperparameters(resumed->client_state);
+    restore_position(resumed->client_state);
+  }
   saved_step = engine->global_steps();
   if (writes()) trainer::JsonLines::cut(folder->evaluations(), resumed ? saved_step : -1);
   begun = true;
+}
+
+void Trainer::Run::restore_hyperparameters(const Config& saved) {
+  const auto restore = [&](const char* flag, const char* key, auto field) {
+    if (!saved.contains(key)) return;
+    const double value = saved.get<double>(key);
+    if ((asked.*field).value_or(value) != value) {
+      throw UsageError(c10::str("the saved run had ", flag, " ", value, ", which resuming keeps; ",
+                                "give the same, or start a new run from its weights"));
+    }
+    arguments.*field = value;
+  };
+  restore("--learning-rate", "trainer.learning_rate", &TrainerArguments::learning_rate);
+  restore("--weight-decay", "trainer.weight_decay", &TrainerArguments::weight_decay);
+}
+
+Config Trainer::Run::config_in_force() const {
+  Config config = engine->config();
+  if (arguments.learning_rate != settled.learning_rate && config.contains("optimizer")) {
+    config.set("optimizer.params.lr", *arguments.learning_rate);
+  }
+  if (arguments.weight_decay != settled.weight_decay && config.contains("optimizer")) {
+    config.set("optimizer.params.weight_decay", *arguments.weight_decay);
+  }
+  return config;
 }
 
 void Trainer::Run::restore_position(const Config& saved) {
@@ -207,8 +243,9 @@ bool Trainer::Run::train() {
   tell(&TrainerCallback::on_train_begin);
   std::optional<trainer::JsonLines> file;
   if (writes()) {
-    folder->save_config(engine->config());
-    file.emplace(folder->metrics(), engine->global_steps());
+    folder->describe(config_in_force(), arguments);
+    trainer::JsonLines::cut(folder->metrics(), engine->global_steps());
+    file.emplace(folder->metrics());
   }
   const bool evaluates = options.evaluation && !in_trial();
   auto previous_end = std::chrono::steady_clock::now();
@@ -229,8 +266,13 @@ bool Trainer::Run::train() {
     if (is_due(arguments.save_every, report.step)) save();
   }
   const bool whole = finished();
+  // Before the last evaluation, which may be long, and again in case a stop comes during it.
+  const auto save_if = [&](bool wanted) {
+    if (wanted && folder && saved_step != engine->global_steps()) save();
+  };
+  save_if(!whole || arguments.save_every || options.save_at_end);
   if (whole && evaluates && evaluated_step != engine->global_steps()) evaluate();
-  if (folder && (!whole || arguments.save_every) && saved_step != engine->global_steps()) save();
+  save_if(agree_to_stop());
   engine->wait_for_checkpoint();
   tell(&TrainerCallback::on_train_end);
   stop_wanted = false;
@@ -311,9 +353,7 @@ Metrics Trainer::Run::evaluate() {
   }
   Metrics metrics = score(*options.evaluation);
   evaluated_step = engine->global_steps();
-  if (writes()) {
-    trainer::JsonLines(folder->evaluations(), evaluated_step - 1).write(evaluated_step, metrics);
-  }
+  if (writes()) trainer::JsonLines(folder->evaluations()).write(evaluated_step, metrics);
   for (const auto& [name, value] : metrics) engine->record("Eval/" + name, value);
   tell(&TrainerCallback::on_evaluation, metrics);
   return metrics;
@@ -329,7 +369,9 @@ std::filesystem::path Trainer::Run::save() {
         .set("trainer.samples", position.samples)
         .set("trainer.size", options.training->size())
         .set("trainer.seed", arguments.seed)
-        .set("trainer.shuffle", arguments.shuffle);
+        .set("trainer.shuffle", arguments.shuffle)
+        .set("trainer.learning_rate", *arguments.learning_rate)
+        .set("trainer.weight_decay", *arguments.weight_decay);
   }
   std::filesystem::path path = engine->save_checkpoint(
       folder->checkpoints(), {.client_state = state,

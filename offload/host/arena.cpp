@@ -56,20 +56,24 @@ void* Arena::allocate(int64_t bytes) {
   return base_ + offset;
 }
 
-void Arena::free(void* block) {
+void Arena::free(void* block, Pages pages) {
   const int64_t offset = static_cast<std::byte*>(block) - base_;
   const std::lock_guard lock(mutex_);
   const int64_t size = live_.extract(offset).mapped();
   live_bytes_ -= size;
-  const auto hole = free_.emplace(offset, size).first;
-  const auto join_next = [this](auto first) {
+  auto hole = free_.emplace(offset, size).first;
+  const auto joins_next = [this](auto first) {
     const auto second = std::next(first);
-    if (second == free_.end() || first->first + first->second != second->first) return;
+    if (second == free_.end() || first->first + first->second != second->first) return false;
     first->second += second->second;
     free_.erase(second);
+    return true;
   };
-  join_next(hole);
-  if (hole != free_.begin()) join_next(std::prev(hole));
+  joins_next(hole);
+  if (hole != free_.begin()) {
+    if (const auto before = std::prev(hole); joins_next(before)) hole = before;
+  }
+  if (pages == Pages::release) release_between(hole->first, hole->first + hole->second);
 }
 
 bool Arena::contains(const void* address) const {
@@ -93,12 +97,13 @@ int64_t Arena::live_bytes() const {
 }
 
 void Arena::release_from(int64_t offset) {
-  const int64_t page = getpagesize();
-  for (const auto& [start, size] : free_) {
-    const int64_t begin = align_up(std::max(start, offset), page);
-    const int64_t end = align_down(std::min(start + size, writable_), page);
-    if (begin < end) madvise(base_ + begin, end - begin, MADV_DONTNEED);
-  }
+  for (const auto& [start, size] : free_) release_between(std::max(start, offset), start + size);
+}
+
+void Arena::release_between(int64_t begin, int64_t end) {
+  begin = align_up(begin, getpagesize());
+  end = align_down(std::min(end, writable_), getpagesize());
+  if (begin < end) madvise(base_ + begin, end - begin, MADV_DONTNEED);
 }
 
 }  // namespace tessera::offload

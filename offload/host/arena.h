@@ -22,7 +22,8 @@ class Arena {
 
   /// The lowest place that has room, or null.
   void* allocate(int64_t bytes);
-  void free(void* block);
+  enum class Pages { keep, release };
+  void free(void* block, Pages pages = Pages::keep);
   bool contains(const void* address) const;
 
   /// Gives the system the free pages above all that was allocated since the last call.
@@ -33,6 +34,7 @@ class Arena {
 
  private:
   void release_from(int64_t offset);
+  void release_between(int64_t begin, int64_t end);
 
   std::byte* base_ = nullptr;
   int64_t capacity_ = 0;

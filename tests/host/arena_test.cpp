@@ -31,7 +31,7 @@ TEST(Arena, KeepsRandomBlocksApartAndMergesThemAgain) {
     std::swap(blocks[random() % blocks.size()], blocks.back());
     const std::span<uint8_t> block = blocks.back();
     EXPECT_EQ(std::ranges::count(block, block.size() % 251), std::ssize(block));
-    arena.free(block.data());
+    arena.free(block.data(), random() % 2 == 0 ? Arena::Pages::keep : Arena::Pages::release);
     blocks.pop_back();
   };
   for (int round = 0; round < 2000; ++round) {

@@ -65,6 +65,7 @@ TEST(Arguments, KeepTheGlobalBatchUnlessTheyDecideIt) {
   };
   EXPECT_EQ(sizes({"--micro-batch-size=2"}), std::pair(2, 6));
   EXPECT_EQ(sizes({"--accumulation-steps=2"}), std::pair(6, 2));
+  EXPECT_EQ(sizes({"--batch-size=2"}), std::pair(2, 1));
   EXPECT_EQ(sizes({"--batch-size=20"}), std::pair(4, 5));
   EXPECT_EQ(sizes({"--micro-batch-size=5", "--accumulation-steps=7"}), std::pair(5, 7));
   EXPECT_THAT(refusal<ConfigError>([&] { sizes({"--micro-batch-size=5"}); }),

@@ -113,12 +113,32 @@ TEST(Loop, StopsOnOneRanksWishAndResumesInsideAnEpochOnAnotherStage) {
   EXPECT_THAT(refusal([&] { Trainer(seeded<Mlp>(0), arguments, lesson.options()).train(); }),
               HasSubstr("had seed 0"));
   arguments.seed = 0;
+  arguments.learning_rate = 0.5;
+  EXPECT_THAT(refusal([&] { Trainer(seeded<Mlp>(0), arguments, lesson.options()).train(); }),
+              HasSubstr("had --learning-rate 0.001"));
+  arguments.learning_rate.reset();
+  arguments.config.set("optimizer.params.lr", 0.5);
   Trainer trainer(lesson.model, arguments, lesson.options());
   EXPECT_TRUE(trainer.train());
-  EXPECT_EQ(lesson.recorder->events, "begin 5 6 epoch1 7 8 9 epoch2 end");
+  EXPECT_EQ(lesson.recorder->events, "begin 5 6 epoch1 7 8 9 epoch2 global_step9 end");
   expect_plain_result(trainer, lesson, 3);
+  EXPECT_EQ(
+      Config::from_file(folder.path() / "resolved_config.json").get<double>("optimizer.params.lr"),
+      1e-3);
   std::ifstream metrics(folder.path() / "metrics.jsonl");
   EXPECT_EQ(std::count(std::istreambuf_iterator<char>(metrics), {}, '\n'), 9);
+}
+
+TEST(Loop, SavesOnAStopInTheLastStep) {
+  const TemporaryFolder folder = TemporaryFolder::shared();
+  Lesson lesson(1);
+  lesson.recorder->after_step = [](Trainer& trainer, const StepReport& /*report*/) {
+    if (rank() == 0) trainer.stop();
+  };
+  TrainerOptions options = lesson.options();
+  options.save_at_end = false;
+  EXPECT_TRUE(Trainer(lesson.model, {.output = folder.path()}, options).train());
+  EXPECT_EQ(lesson.recorder->events, "begin 1 epoch0 global_step1 end");
 }
 
 TEST(Loop, AFailureOnOneRankReachesAllAndTheStepCanBeRepeated) {
