@@ -1,7 +1,7 @@
-#include <cstdlib>
 #include <filesystem>
 #include <limits>
 
+#include "engine/environment.h"
 #include "integrations/command/commands.h"
 #include "integrations/command/options.h"
 #include "integrations/launch/launch.h"
@@ -12,15 +12,6 @@ namespace tessera::command {
 namespace {
 
 constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
-
-/// Whether a launcher has already made this process one of `ranks`.
-bool is_one_of(int ranks) {
-  const char* size = std::getenv("WORLD_SIZE");
-  if (size == nullptr || std::getenv("RANK") == nullptr) return false;
-  if (size == std::to_string(ranks)) return true;
-  throw UsageError("--ranks is " + std::to_string(ranks) +
-                   ", but a launcher has set WORLD_SIZE=" + size + "; leave --ranks out");
-}
 
 }  // namespace
 
@@ -57,7 +48,7 @@ int train(const Arguments& arguments) {
   require_range("--sample", request.sample_bytes, 0, kMaxCount);
   if (options.given("ranks")) require_range("--ranks", ranks, 1, kMaxLocalRanks);
 
-  if (!options.given("ranks") || is_one_of(ranks)) {
+  if (!options.given("ranks") || is_launched_as_one_of(ranks)) {
     training::run(request, training::Ranks::from_environment);
   } else if (ranks == 1) {
     training::run(request, training::Ranks::single_process);

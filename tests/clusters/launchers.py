@@ -213,6 +213,13 @@ class Mpirun(Case):
         self.expect_two_shards("b")
         self.expect_losses_of_one_process("a", "b")
 
+    def test_the_ranks_flag_starts_no_more_ranks_and_must_agree(self):
+        refused = shlex.join(train("run", "--ranks", "3")) + "; test $? = 2"
+        (log,) = self.run_together(mpirun(2, "sh", "-c", refused))
+        self.assertEqual(log.count("OMPI_COMM_WORLD_SIZE=2; leave --ranks out"), 2)
+        self.run_together(mpirun(2, *train("run", "--ranks", "2")))
+        self.expect_losses_of_one_process("run")
+
     def test_a_script_runs_one_program_after_another(self):
         self.run_together(mpirun(2, *in_two_halves("true")))
         self.expect_two_shards("run")
