@@ -67,8 +67,14 @@ void require_model_folder(const fs::path& folder) {
   if (!fs::is_directory(folder, ignored)) {
     refuse_folder(folder, "is a file", "name the folder that holds config.json and the weights");
   }
-  if (is_present(folder / "config.json")) return;
-  if (is_present(folder / "adapter_config.json")) {
+  const bool has_adapters = is_present(folder / "adapter_config.json");
+  if (is_present(folder / "config.json")) {
+    if (!has_adapters) return;
+    refuse_folder(folder, "holds adapters beside its model, and tessera would leave them out",
+                  "merge them with PEFT's merge_and_unload and save that to a new folder, or move "
+                  "adapter_config.json away to load the model without them");
+  }
+  if (has_adapters) {
     refuse_folder(folder, "holds adapters and no model",
                   "merge them into their base model with PEFT's merge_and_unload, and save that");
   }
@@ -88,8 +94,27 @@ ModelConfig read_model_config(const fs::path& folder) {
   }
 }
 
+/// The file of weights that config.json names, or else an empty name.
+std::string named_weights(const fs::path& folder) {
+  std::string name;
+  try {
+    name = Config::from_file(folder / "config.json").get("transformers_weights", "");
+  } catch (const ConfigError& error) {
+    throw UsageError(error.what());
+  }
+  const bool is_safetensors =
+      name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
+  if (!name.empty() && (!is_safetensors || fs::path(name).has_parent_path())) {
+    refuse_folder(folder / "config.json",
+                  "has " + files::excerpt(name) + " as transformers_weights",
+                  "name a safetensors file or index that lies beside it");
+  }
+  return name;
+}
+
 /// In the order in which `transformers` looks. A folder may hold other sets of weights too.
 fs::path find_weights(const fs::path& folder) {
+  if (const std::string named = named_weights(folder); !named.empty()) return folder / named;
   for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
     if (is_present(folder / name)) return folder / name;
   }
@@ -218,6 +243,20 @@ void protect_source(const fs::path& source, const fs::path& target) {
       std::ranges::any_of(entries_of(source), lies_in_target)) {
     refuse_folder(target, "holds the model that was loaded, which an export would replace",
                   "export to another folder");
+  }
+}
+
+void remove_other_companions(const fs::path& folder,
+                             const std::vector<std::shared_ptr<const files::InputFile>>& kept) {
+  for (const char* name : kCompanions) {
+    const auto is_namesake = [&](const auto& file) { return file->path().filename() == name; };
+    if (std::ranges::any_of(kept, is_namesake)) continue;
+    std::error_code error;
+    fs::remove(folder / name, error);
+    if (!error) continue;
+    files::refuse_file(folder / name,
+                       "is an earlier model's and cannot be removed: " + error.message(),
+                       "remove it by hand");
   }
 }
 

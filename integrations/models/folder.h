@@ -39,4 +39,9 @@ FolderSummary summarize_folder(const std::filesystem::path& folder);
 /// Throws `UsageError` if an export to `target` would change the model in `source`.
 void protect_source(const std::filesystem::path& source, const std::filesystem::path& target);
 
+/// Removes from `folder` the tokenizer and generation files that have no namesake in `kept`.
+/// `transformers` would mix those of an earlier export with the new ones.
+void remove_other_companions(const std::filesystem::path& folder,
+                             const std::vector<std::shared_ptr<const files::InputFile>>& kept);
+
 }  // namespace tessera::models

@@ -9,6 +9,7 @@
 
 #include "engine/files/safetensors.h"
 #include "engine/files/tensors.h"
+#include "engine/trial.h"
 #include "engine/world_access.h"
 #include "integrations/models/decoder.h"
 #include "integrations/models/folder.h"
@@ -33,7 +34,7 @@ std::string_view python_name(at::ScalarType dtype) {
 class FolderWriter {
  public:
   FolderWriter(const Decoder& model, const std::filesystem::path& folder, at::ScalarType dtype)
-      : dtype_(dtype) {
+      : model_(model), folder_(folder), dtype_(dtype) {
     if (folder.empty()) throw UsageError("save_pretrained: the folder's name is empty");
     if (model.source) protect_source(model.source->folder, folder);
     files::create_folder(folder);
@@ -69,9 +70,12 @@ class FolderWriter {
   void finish() {
     weights_->finish();
     for (files::OutputFile& text : texts_) text.publish();
+    if (model_.source) remove_other_companions(folder_, model_.source->companions);
   }
 
  private:
+  const Decoder& model_;
+  std::filesystem::path folder_;
   at::ScalarType dtype_;
   std::vector<files::OutputFile> texts_;
   std::optional<files::SafetensorsWriter> weights_;
@@ -103,6 +107,7 @@ void save_pretrained(Engine& engine, const std::filesystem::path& folder,
   }
   const at::ScalarType dtype = options.dtype.value_or(engine.dtype());
   models::python_name(dtype);
+  if (in_trial()) return;
 
   // As a collective call, so that the other ranks learn of a failure at once.
   const auto on_rank_0 = [&](const std::function<void()>& work) {

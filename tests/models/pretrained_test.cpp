@@ -1,3 +1,6 @@
+#include <cstdlib>
+
+#include "engine/trial.h"
 #include "tests/models/tiny.h"
 
 namespace tessera::testing {
@@ -147,6 +150,31 @@ TEST(Adapters, GoOnTheLayersThatAreNamed) {
       ElementsAre("transformer.h.0.attn.c_proj.lora_A", "transformer.h.0.attn.c_proj.lora_B"));
   EXPECT_THAT(refusal([&] { trained({.targets = {"proj"}}); }), HasSubstr("c_attn, c_fc, c_proj"));
   EXPECT_THAT(refusal([&] { trained({.rank = 0}); }), HasSubstr("the rank must be"));
+}
+
+TEST(AnExport, IsNotWrittenInATuningTrial) {
+  const TinyFolder tiny(kTinyLlama);
+  Engine engine = Mode().engine(from_pretrained(tiny.path()));
+  const auto output = TemporaryFolder::shared();
+  setenv(kTrialVariable, output.path().c_str(), 1);
+  EXPECT_NO_THROW(save_pretrained(engine, output.path() / "model"));
+  unsetenv(kTrialVariable);
+  EXPECT_TRUE(std::filesystem::is_empty(output.path()));
+}
+
+TEST(AnExport, RemovesTheTokenizerFilesOfAnEarlierModel) {
+  const TinyFolder tiny(kTinyLlama);
+  std::ofstream(tiny.path() / "tokenizer.json") << "vocabulary";
+  Engine engine = Mode().engine(from_pretrained(tiny.path()));
+  const auto output = TemporaryFolder::shared();
+  if (rank() == 0) {
+    std::ofstream(output.path() / "chat_template.jinja") << "earlier";
+    std::ofstream(output.path() / "notes.txt") << "mine";
+  }
+  save_pretrained(engine, output.path());
+  EXPECT_FALSE(std::filesystem::exists(output.path() / "chat_template.jinja"));
+  EXPECT_TRUE(std::filesystem::exists(output.path() / "tokenizer.json"));
+  EXPECT_TRUE(std::filesystem::exists(output.path() / "notes.txt"));
 }
 
 TEST(AnExport, ThatFailsSaysWhyOnEveryRankAndLosesNothing) {

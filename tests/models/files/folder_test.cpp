@@ -207,6 +207,23 @@ TEST_F(AFolder, OfAnotherKindGetsItsRemedy) {
   EXPECT_THAT(refusal(), HasSubstr("config.json:1"));
 }
 
+TEST_F(AFolder, WithAdaptersBesideItsModelIsRefused) {
+  write(tensors);
+  scratch.put("adapter_config.json", "{}");
+  EXPECT_THAT(refusal(), HasSubstr("merge_and_unload"));
+}
+
+TEST_F(AFolder, HasTheWeightsThatItsConfigNames) {
+  write({{"output.weight", "F32", {2}}});
+  write(tensors, "tuned.safetensors");
+  scratch.put("config.json", llama_with({"transformers_weights=tuned.safetensors"}).to_json());
+  EXPECT_EQ(vocab(), 11);
+  for (const char* name : {"../tuned.safetensors", "tuned.bin"}) {
+    scratch.put("config.json", llama_with({}).set("transformers_weights", name).to_json());
+    EXPECT_THAT(refusal(), HasSubstr("as transformers_weights"));
+  }
+}
+
 TEST_F(AFolder, IsProtectedFromAnExportByAnyPath) {
   const fs::path& source = scratch.path();
   fs::create_directory_symlink(source, source / "link");
