@@ -13,6 +13,7 @@
 
 #include <algorithm>
 #include <iostream>
+#include <string>
 
 namespace {
 
@@ -29,6 +30,18 @@ struct Counting : torch::data::Dataset<Counting> {
   }
   std::optional<size_t> size() const override { return 32; }
 };
+
+/// Refuses another tokenizer's file. A model may pad its vocabulary a little.
+tessera::TokenDataset open_tokens(const std::filesystem::path& path, int64_t length,
+                                  int64_t vocab) {
+  tessera::TokenDataset data(path, length);
+  if (data.vocab() > vocab || vocab - data.vocab() > 1024) {
+    throw tessera::UsageError(path.string() + " has a vocab of " + std::to_string(data.vocab()) +
+                              ", but the model's is " + std::to_string(vocab) +
+                              "; make it with this model's own tokenizer");
+  }
+  return data;
+}
 
 struct Progress : tessera::TrainerCallback {
   void on_step(tessera::Trainer& trainer, const tessera::StepReport& report) override {
@@ -76,7 +89,7 @@ int run(int argc, char** argv) {
   const auto progress = std::make_shared<Progress>();
   tessera::Trainer trainer(
       model, arguments,
-      {.training = real ? tessera::Task(tessera::TokenDataset(tokens, length), score)
+      {.training = real ? tessera::Task(open_tokens(tokens, length, model->vocab()), score)
                         : tessera::Task(Counting(), score),
        .callbacks = {progress}});
   trainer.train();

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "engine/config/resolve.h"
+#include "engine/trial.h"
 #include "integrations/models/folder.h"
 #include "integrations/trainer/settle.h"
 #include "tessera/error.h"
@@ -22,22 +23,34 @@ CorpusNeeds needs_of(const Request& request, const std::optional<models::GptSpec
                      "; this model takes a sequence length from 1 to " +
                      std::to_string(folder.positions));
   }
-  std::error_code absent;
-  if (std::filesystem::equivalent(request.model, request.arguments.output / "model", absent)) {
-    throw UsageError("the trained model would replace --model; give another --output");
-  }
+  models::protect_source(request.model, request.arguments.output / "model");
   return {.length = request.seq_len, .vocab = folder.vocab, .tokenizer = request.model};
+}
+
+void protect_earlier_export(const Request& request) {
+  if (!writes_model(request) || request.arguments.resume) return;
+  const std::filesystem::path folder = request.arguments.output / "model";
+  if (std::error_code ignored; !std::filesystem::exists(folder / "model.safetensors", ignored))
+    return;
+  throw UsageError(folder.string() +
+                   " holds the model of an earlier run; give another --output, move it away, or "
+                   "add --resume to go on from that run's checkpoint");
 }
 
 }  // namespace
 
 bool is_built_in(const std::string& model) { return model == "gpt" || model.starts_with("gpt:"); }
 
+bool writes_model(const Request& request) {
+  return (request.exports || !is_built_in(request.model)) && !in_trial();
+}
+
 Plan make_plan(const Request& request, int ranks) {
   TrainerArguments arguments = request.arguments;
   std::optional<models::GptSpec> gpt;
   if (is_built_in(request.model)) gpt = models::GptSpec::parse(request.model, request.seq_len);
   const CorpusNeeds needs = needs_of(request, gpt);
+  protect_earlier_export(request);
   const Corpus data("--data", request.data, needs);
   std::optional<Corpus> eval_data;
   if (!request.eval_data.empty()) eval_data.emplace("--eval-data", request.eval_data, needs);

@@ -40,6 +40,9 @@ struct Plan {
 /// Whether --model names the built-in GPT, and not a folder.
 bool is_built_in(const std::string& model);
 
+/// Whether the run ends with an export to `model` in the output folder.
+bool writes_model(const Request& request);
+
 /// Throws `ConfigError` or `UsageError` for whatever can be refused without a model.
 Plan make_plan(const Request& request, int ranks);
 

@@ -207,7 +207,7 @@ void run_in(const World& world, const Request& request) {
     return;
   }
   const std::filesystem::path& output = request.arguments.output;
-  const bool exports = (request.exports || !is_built_in(request.model)) && !in_trial();
+  const bool exports = writes_model(request);
   if (exports) save_pretrained(run.engine(), output / "model");
   const std::string sample = run.generate(request.sample_bytes);
   const std::vector<RankMemory> memory = run.memory_of_ranks();

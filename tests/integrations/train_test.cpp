@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "tests/integrations/command.h"
+#include "tests/models/token_bytes.h"
 
 namespace tessera::command_test {
 namespace {
@@ -278,6 +279,23 @@ TEST_F(Train, SavesAndEndsWellOnSigtermAndTheCheckpointExports) {
               ends_with(2, "choose fp32"));
   EXPECT_THAT(run({"export", "out", "w.safetensors"}),
               ends_with(2, "neither manifest.json nor latest"));
+}
+
+TEST_F(Train, KeepsAnEarlierExportAndRefusesAnotherTokenizersFile) {
+  Words words = arguments({{"model", "gpt:layers=1,width=16,heads=2,vocab=2000"}});
+  words.emplace_back("--export");
+  ASSERT_EQ(run(words).status, 0);
+  const std::string earlier = read("out/metrics.jsonl");
+  EXPECT_THAT(run(words), ends_with(2, "holds the model of an earlier run"));
+  EXPECT_EQ(read("out/metrics.jsonl"), earlier);
+
+  const auto fine_tune = [&](uint32_t vocab, const std::string& output) {
+    write("a.tokens", test::token_bytes(vocab, std::vector<uint32_t>(200, 7U)));
+    return run(arguments({{"model", "out/model"}, {"data", "a.tokens"}, {"output", output}}));
+  };
+  EXPECT_THAT(fine_tune(2000, "out"), ends_with(2, "holds the model that was loaded"));
+  EXPECT_THAT(fine_tune(975, "tuned"), ends_with(2, "vocab of 975, but the model's is 2000"));
+  EXPECT_EQ(fine_tune(976, "tuned").status, 0);
 }
 
 TEST_F(Train, LeavesWholeMetricsAndNoProcessAfterCtrlC) {

@@ -176,7 +176,8 @@ class RealModels(Case):
         records.write_text("".join(json.dumps(record) + "\n" for record in SUMS))
         self.assertEqual(make_tokens("--model", source, "--output", self.tokens, records), (0, ""))
         ids = read_tokens(self.tokens)[0][-1 - BATCH * LENGTH :]
-        held_out = write_tokens(self.folder / "eval.tokens", max(ids) + 1, ids)
+        vocab = transformers.AutoConfig.from_pretrained(source).vocab_size
+        held_out = write_tokens(self.folder / "eval.tokens", vocab, ids)
         ours = self.train(source, "--steps", STEPS, "--ranks", 2, "--eval-data", held_out)
 
         model = self.load(source)
