@@ -92,10 +92,7 @@ std::vector<ParameterInfo> Engine::parameter_table() const { return core().optim
 
 void Engine::record(const std::string& name, double value) { core().reporter.record(name, value); }
 
-const Config& Engine::config() const {
-  core().reporter.note_micro_batch_read();
-  return core().resolved.config;
-}
+const Config& Engine::config() const { return core().resolved.config; }
 
 int64_t Engine::train_micro_batch_size_per_gpu() const {
   core().reporter.note_micro_batch_read();

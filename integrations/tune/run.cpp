@@ -102,7 +102,6 @@ class Run {
       const std::map<int, int> ended = ranks_.reap();
       for (const monitor::TrialReport& report : reader_.read()) {
         if (over_) break;
-        deadline_ = Clock::now() + options_.timeout;
         std::visit([&](const auto& what) { take(report.engine, report.rank, what); }, report.what);
       }
       if (!over_) watch_memory();
@@ -118,8 +117,10 @@ class Run {
     if (number == 0) return;
     if (number != SIGTSTP) throw Interrupted{number};
     ranks_.suspend();
-    deadline_ = Clock::now() + options_.timeout;
+    renew_deadline();
   }
+
+  void renew_deadline() { deadline_ = Clock::now() + options_.timeout; }
 
   void take(int engine, int rank, const monitor::TrialPlan& plan) {
     if (plan.ranks != options_.ranks) {
@@ -127,6 +128,7 @@ class Run {
                        ", but the program's engine has " + std::to_string(plan.ranks) +
                        "; let it take its ranks from the environment");
     }
+    renew_deadline();
     pids_.insert(plan.pid);
     if (rank != 0) return;
     if (!engine_ && plan.model.trained > 0) engine_ = engine;
@@ -142,6 +144,7 @@ class Run {
     outcome_.peak.raise(MemoryTier::host, update.host_bytes);
     outcome_.peak.raise(MemoryTier::nvme, update.nvme_bytes);
     if (engine_ != engine) return;
+    renew_deadline();
     if (rank == 0) outcome_.last = update;
     // A skipped update does less, and the first applied one allocates and learns its script.
     if (update.applied && applied_[rank]++ > 0 && rank == 0) {

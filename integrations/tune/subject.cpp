@@ -89,10 +89,9 @@ Bytes Subject::planned(const Choice& choice) const {
 
 void Subject::add_batch(std::vector<Setting>& to, const Config& target, int64_t micro_batch) const {
   to.push_back({kMicro, {micro_batch}});
-  const bool has_global = is_stated(node_at(target, kGlobal));
-  if (has_global) to.push_back({kGlobal, {batch().global}});
-  if (!has_global || is_stated(node_at(target, kAccumulation)) ||
-      is_stated(node_at(given_, kAccumulation))) {
+  // Stated, it outlasts a flag of the program's that puts the micro-batch back.
+  to.push_back({kGlobal, {batch().global}});
+  if (is_stated(node_at(target, kAccumulation)) || is_stated(node_at(given_, kAccumulation))) {
     to.push_back({kAccumulation, {batch().global / plan_.ranks / micro_batch}});
   }
 }

@@ -73,6 +73,12 @@ TEST_F(Tune, EndsATrialThatHangsAndWritesNothingIfNoneRan) {
   expect_nothing_left();
 }
 
+TEST_F(Tune, TakesAnotherEnginesUpdatesForNoProgress) {
+  const Outcome outcome = tune({"--ranks=1", "--timeout=2", "--engine=1"}, pretending({"plod"}));
+  EXPECT_THAT(outcome.err, HasSubstr("no progress in 2 s"));
+  expect_nothing_left();
+}
+
 TEST_F(Tune, CtrlCEndsTheTrialAndShowsWhatIsKnown) {
   const pid_t tuner = begin({"--ranks=2"}, pretending({"train", "hang"}));
   ASSERT_TRUE(eventually([&] { return std::ranges::count(read("pids"), '\n') == 4; }));

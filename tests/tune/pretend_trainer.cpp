@@ -35,6 +35,13 @@ int main(int /*argc*/, char** argv) {
     std::cerr << (fate == "crash" ? "a bug\n" : "CUDA out of memory\n");
     return 3;
   }
+  if (fate == "plod") {
+    for (int update = 0; update < 1200; ++update) {
+      trial.report(monitor::TrialUpdate{.applied = true, .seconds = 1.0, .samples = 1});
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    }
+    return 0;
+  }
   const std::string ballast(fate == "swell" ? 150 << 20 : 0, 'x');
   const int updates = fate == "train" ? 10 : fate == "once" ? 1 : fate == "twice" ? 2 : 0;
   for (int update = 0; update < updates; ++update) {

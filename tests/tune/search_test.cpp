@@ -137,6 +137,15 @@ TEST(Tuned, KeepsTheGlobalBatchHoweverItWasGiven) {
   }
 }
 
+TEST(Tuned, KeepsTheGlobalBatchWhenAFlagPutsTheMicroBatchBack) {
+  const std::string micro = "train_micro_batch_size_per_gpu: 4\n";
+  for (const char* file : {"{}", "train_batch_size: 'auto'"}) {
+    Config tuned = subject_of(micro).tuned(Config::from_string(file), {0, none, none, 2});
+    tuned.set("train_micro_batch_size_per_gpu", 4);
+    EXPECT_EQ(config::resolve(tuned, {.world_size = 4}).settings.batch.global, 16) << file;
+  }
+}
+
 TEST(Tuned, NamesWhatTheProgramSetsOverTheFile) {
   const Subject subject = subject_of(std::string(kBatch) + "zero_optimization: {stage: 1}");
   EXPECT_THAT(subject.contested(Config::from_string(kBatch), {2, none, none, 6}),

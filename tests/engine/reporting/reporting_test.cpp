@@ -149,6 +149,8 @@ TEST(Trial, OverridesOneEngineReportsAndWritesNothingElse) {
       model,
       {"tensorboard.enabled=true", "tensorboard.output_path=" + place, "tessera.trace=" + place},
       {.log = log.sink(), .monitors = {curves}});
+  // Reading the config is no sign that the program follows the micro-batch size.
+  EXPECT_TRUE(engine.config().contains("train_batch_size"));
   feed(engine, *model, 1, {.weight = 7});
   engine.save_checkpoint(place);
   engine.save_16bit_model(place);
