@@ -71,6 +71,19 @@ def text_of(record: dict[str, Any], key: str) -> str:
     return value
 
 
+def with_plain_content(message: dict[str, Any]) -> dict[str, Any]:
+    """Joins a content that is a list of text parts."""
+    parts = message.get("content")
+    if not isinstance(parts, list):
+        return message
+    for part in parts:
+        if not isinstance(part, dict) or part.get("type") != "text":
+            raise Refusal(
+                f'"content" has the part {json.dumps(part)[:60]}; keep only those of "type": "text"'
+            )
+    return {**message, "content": "".join(text_of(part, "text") for part in parts)}
+
+
 def messages_of(record: dict[str, Any], key: str) -> list[dict[str, Any]]:
     value = record.get(key)
     if not isinstance(value, list) or not all(
@@ -78,7 +91,14 @@ def messages_of(record: dict[str, Any], key: str) -> list[dict[str, Any]]:
         for each in value
     ):
         raise Refusal(f'"{key}" must be a list of objects with "role" and "content"')
-    return value
+    return [with_plain_content(each) for each in value]
+
+
+def is_switched_off(message: dict[str, Any]) -> bool:
+    weight = message.get("weight")
+    if weight not in (None, 0, 1, "0", "1"):
+        raise Refusal(f'"weight" must be 0 or 1, not {json.dumps(weight)[:60]}')
+    return weight in (0, "0")
 
 
 class Encoder:
@@ -146,24 +166,29 @@ class Encoder:
             raise Refusal(
                 'this tokenizer has no chat template; use "prompt" and "completion" texts'
             )
-        answers = [i for i in range(first, len(messages)) if messages[i]["role"] == "assistant"]
+        turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        unwanted = [i for i in turns if is_switched_off(messages[i])]
+        answers = [i for i in turns if i >= first]
         if not answers and self.mask_prompts:
             raise Refusal('no message has the role "assistant", so nothing would be learnt')
         whole = self.render(messages, tools)
         ids = self.ids(whole)
-        if not self.mask_prompts:
-            return ids
-        entries = masked(ids)
-        for i in answers:
+        if self.mask_prompts:
+            entries, inside = masked(ids), ids
+            exceptions = [i for i in answers if i not in unwanted]
+        else:
+            entries, inside, exceptions = list(ids), masked(ids), unwanted
+        for i in exceptions:
             before = self.render(messages[:i], tools, ask=True) if i else ""
             after = self.render(messages[: i + 1], tools)
             if not (whole.startswith(before.rstrip()) and whole.startswith(after.rstrip())):
                 raise Refusal(
                     "the chat template rewrites earlier turns, so the answers cannot be located; "
-                    'pass --train-on-prompts, or use "prompt" and "completion" texts'
+                    'pass --train-on-prompts and give no "weight", '
+                    'or use "prompt" and "completion" texts'
                 )
             begin, end = (common_length(self.ids(text), ids) for text in (before, after))
-            entries[begin:end] = ids[begin:end]
+            entries[begin:end] = inside[begin:end]
         return entries
 
     def record(self, record: Any) -> Iterable[list[int]]:

@@ -113,6 +113,19 @@ class MakeTokens(unittest.TestCase):
         record = {"prompt": CHAT[:3], "completion": CHAT[3:]}
         self.assertEqual(self.learnt(record, model=self.chat), "Four.<|im_end|>\n")
 
+    def test_text_parts_are_joined_and_a_weight_of_0_is_not_learnt(self):
+        parts = [{"type": "text", "text": text} for text in ("Fo", "ur.")]
+        messages = [CHAT[0], {**CHAT[1], "weight": 0}, CHAT[2], {**CHAT[3], "content": parts}]
+        record = {"messages": messages}
+        self.assertEqual(self.learnt(record, model=self.chat), "Four.<|im_end|>\n")
+        with_prompts = self.learnt(record, "--train-on-prompts", model=self.chat)
+        self.assertIn("Hello", with_prompts)
+        self.assertNotIn("Good day", with_prompts)
+        parts.append({"type": "image_url"})
+        status, errors = self.run_tool("a.jsonl", json.dumps(record), model=self.chat)
+        self.assertEqual(status, 2)
+        self.assertIn("image_url", errors)
+
     def test_bad_input_is_named_and_leaves_the_older_file(self):
         older = self.tokens("a.txt", TEXT)
         for name, content, message in (
