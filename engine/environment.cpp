@@ -28,6 +28,8 @@ struct Launcher {
 constexpr Launcher kTorchrun = {"WORLD_SIZE", "RANK", "LOCAL_RANK"};
 constexpr Launcher kOpenMpi = {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
                                "OMPI_COMM_WORLD_LOCAL_RANK"};
+// The mpirun of MPICH and of Intel MPI.
+constexpr Launcher kHydra = {"PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"};
 // Slurm sets SLURM_NTASKS in a batch script too, but the step's size only under srun.
 constexpr Launcher kSlurm = {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"};
 
@@ -64,7 +66,10 @@ std::optional<int> size_from(const Launcher& launcher) {
 
 /// The one that started this process, if any. Each may run inside those after it.
 const Launcher* innermost_launcher() {
+  // srun --mpi=pmi2 sets PMI_SIZE too, but not Hydra's local rank.
+  const bool is_hydra = variable(kHydra.size) && variable(kHydra.local_rank);
   const Launcher* outer = variable(kOpenMpi.size) ? &kOpenMpi
+                          : is_hydra              ? &kHydra
                           : variable(kSlurm.size) ? &kSlurm
                                                   : nullptr;
   if (!size_from(kTorchrun)) return outer;
@@ -76,7 +81,9 @@ const Launcher* innermost_launcher() {
 
 bool is_on_one_machine(const Launcher& launcher, int size) {
   if (&launcher == &kSlurm) return variable("SLURM_STEP_NUM_NODES") == "1";
-  const char* name = &launcher == &kOpenMpi ? "OMPI_COMM_WORLD_LOCAL_SIZE" : "LOCAL_WORLD_SIZE";
+  const char* name = &launcher == &kOpenMpi ? "OMPI_COMM_WORLD_LOCAL_SIZE"
+                     : &launcher == &kHydra ? "MPI_LOCALNRANKS"
+                                            : "LOCAL_WORLD_SIZE";
   return integer_variable(name, 1, size) == size;
 }
 
@@ -154,13 +161,21 @@ Launch launch_from_environment() {
           local_rank};
 }
 
+int launched_tasks() {
+  const Launcher* launcher = innermost_launcher();
+  if (launcher == nullptr || !variable(launcher->rank)) return 1;
+  return size_from(*launcher).value_or(1);
+}
+
 bool is_launched_as_one_of(int ranks) {
   const Launcher* launcher = innermost_launcher();
   if (launcher == nullptr || !variable(launcher->rank)) return false;
   const int size = size_from(*launcher).value_or(1);
+  // A shell from srun --pty looks like the first task, and no others will come.
+  if (launcher == &kSlurm && variable("SLURM_PTY_PORT")) return false;
   if (size == ranks) return true;
-  // One task that starts the ranks itself is a usual way to fill a machine.
-  if (size == 1 && launcher != &kTorchrun) return false;
+  // Tasks of srun or mpirun may each be a run of their own, as in a sweep.
+  if (launcher != &kTorchrun) return false;
   throw UsageError(c10::str("--ranks is ", ranks, ", but a launcher has set ", launcher->size, "=",
                             size, "; leave --ranks out"));
 }

@@ -11,11 +11,14 @@ struct Launch {
   std::optional<int> local_rank = {};
 };
 
-/// What the variables of torchrun, Open MPI or Slurm say, in that order. With none, one rank.
+/// What the variables of torchrun, mpirun or Slurm say, in that order. With none, one rank.
 Launch launch_from_environment();
 
+/// How many processes a launcher has started, with this one. Without a launcher, 1.
+int launched_tasks();
+
 /// For a program's `--ranks`: whether a launcher has already made this process one of so many.
-/// Throws `UsageError` if it has started another number.
+/// Throws `UsageError` if torchrun or `tessera launch` has started another number.
 bool is_launched_as_one_of(int ranks);
 
 /// An environment variable, unless it is unset or empty.

@@ -46,6 +46,19 @@ World through_group(Group& group, at::Device device, const WorldOptions& options
   return World::from_broadcast(group.getRank(), group.getSize(), broadcast, options);
 }
 
+/// Where the others look for this process. MASTER_ADDR may be that of a larger job's first machine.
+std::string name_for_peers() {
+  const std::optional<std::string> named = variable("MASTER_ADDR");
+  if (!named) return zero::host_name();
+  try {
+    const std::string address = zero::address_of(*named);
+    const bool is_own = zero::is_loopback(address) || zero::address_facing(address) == address;
+    return is_own ? *named : zero::host_name();
+  } catch (const UsageError&) {
+    return *named;  // Connecting reports it, on every rank.
+  }
+}
+
 at::Device device_for(const std::string& backend) {
   return backend == "nccl" ? at::kCUDA : at::kCPU;
 }
@@ -85,7 +98,7 @@ World World::from_broadcast(int rank, int size,
   }
   return WorldAccess::connect({.rank = rank,
                                .size = size,
-                               .host = variable("MASTER_ADDR").value_or(zero::host_name()),
+                               .host = name_for_peers(),
                                .broadcast = broadcast,
                                .timeout = options.timeout,
                                .shared_memory = options.shared_memory});

@@ -1,4 +1,5 @@
 #include <filesystem>
+#include <iostream>
 #include <limits>
 
 #include "engine/environment.h"
@@ -50,7 +51,14 @@ int train(const Arguments& arguments) {
 
   if (!options.given("ranks") || is_launched_as_one_of(ranks)) {
     training::run(request, training::Ranks::from_environment);
-  } else if (ranks == 1) {
+    return 0;
+  }
+  if (const int tasks = launched_tasks(); tasks > 1) {
+    std::cerr << "tessera: notice: --ranks makes this a run of its own; leave it out to make one "
+                 "run of the launcher's "
+              << tasks << " tasks\n";
+  }
+  if (ranks == 1) {
     training::run(request, training::Ranks::single_process);
   } else {
     if (options.given("config") && !std::filesystem::is_regular_file(options.text("config"))) {

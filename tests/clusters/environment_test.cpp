@@ -109,6 +109,18 @@ TEST(OpenMpi, OnSeveralMachinesAsksForTheAddress) {
   EXPECT_EQ(read_from(kMpirun + "OMPI_COMM_WORLD_LOCAL_SIZE=8").host, "127.0.0.1");
 }
 
+TEST(Mpich, WinsOverTheStepOfItsProxiesButIsNotTakenForSrun) {
+  const std::string hydra = " PMI_SIZE=6 PMI_RANK=5 MPI_LOCALRANKID=2 MPI_LOCALNRANKS=3 ";
+  const zero::Rendezvous in_a_job = read_from(kStep + hydra);
+  EXPECT_EQ(in_a_job.rank, 5);
+  EXPECT_EQ(in_a_job.size, 6);
+  EXPECT_EQ(in_a_job.host, "n08");
+  EXPECT_EQ(read_from(hydra + "MPI_LOCALNRANKS=6").host, "127.0.0.1");
+  EXPECT_THAT([&] { read_from(hydra); },
+              ThrowsMessage<UsageError>(HasSubstr("MASTER_ADDR is not set")));
+  EXPECT_EQ(read_from(kStep + "PMI_SIZE=4 PMI_RANK=3").host, "n09");
+}
+
 TEST(TheRanksFlag, StartsRanksOnlyWhereNoLauncherHas) {
   const auto launched = [](const std::string& text, int ranks) {
     const Variables variables(text);
@@ -120,8 +132,14 @@ TEST(TheRanksFlag, StartsRanksOnlyWhereNoLauncherHas) {
   EXPECT_TRUE(launched(kStep, 4));
   EXPECT_TRUE(launched(kMpirun, 8));
   EXPECT_TRUE(launched("WORLD_SIZE=2 RANK=0", 2));
-  EXPECT_THAT([&] { launched(kMpirun, 2); },
-              ThrowsMessage<UsageError>(HasSubstr("OMPI_COMM_WORLD_SIZE=8; leave --ranks out")));
+  EXPECT_FALSE(launched(kStep, 1));
+  EXPECT_FALSE(launched(kMpirun, 2));
+  const std::string shell = kStep + "SLURM_PROCID=0 SLURM_PTY_PORT=40000 ";
+  EXPECT_FALSE(launched(shell, 4));
+  EXPECT_TRUE(launched(shell + "WORLD_SIZE=4 RANK=1", 4));
+  EXPECT_TRUE(launched(shell + kMpirun, 8));
+  EXPECT_THAT([&] { launched("WORLD_SIZE=8 RANK=0", 2); },
+              ThrowsMessage<UsageError>(HasSubstr("WORLD_SIZE=8; leave --ranks out")));
 }
 
 }  // namespace

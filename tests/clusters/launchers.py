@@ -24,7 +24,9 @@ CONFIG = {
     "optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "eps": 1e-6}},
     "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
 }
-LAUNCHER_VARIABLES = re.compile(r"SLURM|OMPI_|MASTER_|GLOO_|TORCHELASTIC_|(LOCAL_)?(RANK|WORLD_)")
+LAUNCHER_VARIABLES = re.compile(
+    r"SLURM|OMPI_|PMI_|MASTER_|GLOO_|TORCHELASTIC_|(LOCAL_)?(RANK|WORLD_)"
+)
 ENVIRONMENT = {
     **{name: value for name, value in os.environ.items() if not LAUNCHER_VARIABLES.match(name)},
     "CUDA_VISIBLE_DEVICES": "",
@@ -213,10 +215,11 @@ class Mpirun(Case):
         self.expect_two_shards("b")
         self.expect_losses_of_one_process("a", "b")
 
-    def test_the_ranks_flag_starts_no_more_ranks_and_must_agree(self):
-        refused = shlex.join(train("run", "--ranks", "3")) + "; test $? = 2"
-        (log,) = self.run_together(mpirun(2, "sh", "-c", refused))
-        self.assertEqual(log.count("OMPI_COMM_WORLD_SIZE=2; leave --ranks out"), 2)
+    def test_the_ranks_flag_joins_as_many_tasks_and_otherwise_makes_a_sweep(self):
+        sweep = [train(name, "--ranks", "1") for name in "ab"]
+        (log,) = self.run_together(mpirun(1, *sweep[0], ":", "-n", "1", *sweep[1]))
+        self.assertEqual(log.count("makes this a run of its own"), 2)
+        self.expect_losses_of_one_process("a", "b")
         self.run_together(mpirun(2, *train("run", "--ranks", "2")))
         self.expect_losses_of_one_process("run")
 
