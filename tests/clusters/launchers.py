@@ -219,9 +219,8 @@ class Mpirun(Case):
         sweep = [train(name, "--ranks", "1") for name in "ab"]
         (log,) = self.run_together(mpirun(1, *sweep[0], ":", "-n", "1", *sweep[1]))
         self.assertEqual(log.count("makes this a run of its own"), 2)
-        self.expect_losses_of_one_process("a", "b")
         self.run_together(mpirun(2, *train("run", "--ranks", "2")))
-        self.expect_losses_of_one_process("run")
+        self.expect_losses_of_one_process("a", "b", "run")
 
     def test_a_script_runs_one_program_after_another(self):
         self.run_together(mpirun(2, *in_two_halves("true")))
