@@ -2,14 +2,19 @@
 
 #include "kernels/simd.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <variant>
+
+#include "kernels/copy.h"
 
 // Vectors of run-time length have no operators and fit in no array. NEON serves those CPUs.
 #define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd.cpp"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -133,10 +138,68 @@ HWY_INLINE void sum_at(D d, const SumJob& job, int64_t at) {
   store(d, sum, job.out, at);
 }
 
+constexpr int64_t kLineBytes = 64;
+/// Less than this is likely to stay in the cache until it is read.
+constexpr int64_t kLeastStreamedBytes = 32 << 10;
+/// The CPU's own prefetcher starts anew on every page.
+constexpr int64_t kPrefetchBytes = 1024;
+
+int64_t bytes_to_next_line(const void* address) {
+  return static_cast<int64_t>(-reinterpret_cast<uintptr_t>(address) % kLineBytes);
+}
+
+/// The sum of several fp32 terms into other fp32 memory, as in a reduction, is not read again until
+/// the update. So it goes past the cache, which saves fetching what it overwrites.
+bool is_streamed(const SumJob& job, int64_t numel) {
+  const auto suits = [&](const Term& term) {
+    return term.values.dtype == Dtype::fp32 && term.values.data != job.out.data;
+  };
+  return job.out.dtype == Dtype::fp32 && job.terms.size() > 1 && 4 * numel >= kLeastStreamedBytes &&
+         std::ranges::all_of(job.terms, suits);
+}
+
+/// Returns how far it got.
+int64_t stream_sum(const SumJob& job, int64_t at, int64_t end) {
+  auto* out = static_cast<float*>(job.out.data);
+  for (; bytes_to_next_line(out + at) != 0; ++at) sum_at(Tail(), job, at);
+  for (; at + 2 * kLanes <= end; at += 2 * kLanes) {
+    auto first = hn::Set(Body(), -0.0F);
+    auto second = first;
+    for (const Term& term : job.terms) {
+      const float* values = static_cast<const float*>(term.values.data) + at;
+      hwy::Prefetch(values + kPrefetchBytes / 4);
+      first = first + term.factor * hn::LoadU(Body(), values);
+      second = second + term.factor * hn::LoadU(Body(), values + kLanes);
+    }
+    hn::Stream(first, Body(), out + at);
+    hn::Stream(second, Body(), out + at + kLanes);
+  }
+  hwy::FlushStream();
+  return at;
+}
+
 void weighted_sum_range(const SumJob& shared, int64_t at, int64_t end) {
   const SumJob job = shared;
+  if (is_streamed(job, end - at)) at = stream_sum(job, at, end);
   for (; at + kLanes <= end; at += kLanes) sum_at(Body(), job, at);
   for (; at < end; ++at) sum_at(Tail(), job, at);
+}
+
+void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes) {
+  int64_t at = 0;
+  if (bytes >= kLeastStreamedBytes) {
+    const hn::ScalableTag<uint8_t> d;
+    const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+    at = bytes_to_next_line(to);
+    std::memcpy(to, from, at);
+    for (; at + lanes <= bytes; at += lanes) {
+      const auto* source = reinterpret_cast<const uint8_t*>(from + at);
+      hwy::Prefetch(source + kPrefetchBytes);
+      hn::Stream(hn::LoadU(d, source), d, reinterpret_cast<uint8_t*>(to + at));
+    }
+    hwy::FlushStream();
+  }
+  std::memcpy(to + at, from + at, bytes - at);
 }
 
 }  // namespace tessera::kernels::simd::HWY_NAMESPACE
@@ -148,6 +211,7 @@ namespace tessera::kernels::simd {
 HWY_EXPORT(update_range);
 HWY_EXPORT(sum_squares_range);
 HWY_EXPORT(weighted_sum_range);
+HWY_EXPORT(stream_bytes);
 
 void update(const PreparedUpdate& job, int64_t begin, int64_t end) {
   HWY_DYNAMIC_DISPATCH(update_range)(job, begin, end);
@@ -162,4 +226,9 @@ void weighted_sum(const SumJob& job, int64_t begin, int64_t end) {
 }
 
 }  // namespace tessera::kernels::simd
+
+void tessera::kernels::copy_past_cache(std::byte* to, const std::byte* from, size_t bytes) {
+  using namespace simd;
+  HWY_DYNAMIC_DISPATCH(stream_bytes)(to, from, static_cast<int64_t>(bytes));
+}
 #endif

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include <cstring>
 #include <utility>
 
 #include "offload/compute.h"
@@ -104,6 +105,11 @@ void Array::read(Range part, const at::Tensor& out) {
   const bool uploads = !out.is_cpu() && !rests_on(out.device());
   if (!file_) {
     join(part, Access::read, values_.device());
+    if (out.is_cpu() && values_.is_cpu() && out.scalar_type() == dtype_ && out.is_contiguous()) {
+      // Three times as fast as ATen's loop on one thread.
+      if (!part.empty()) std::memcpy(out.data_ptr(), (*this)[part].const_data_ptr(), bytes(part));
+      return;
+    }
     out.copy_((*this)[part], /*non_blocking=*/uploads);
     if (uploads) note(part, Access::read, Fence::now(out.device()));
     return;

@@ -1,9 +1,11 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <vector>
 
+#include "kernels/copy.h"
 #include "tests/kernels/fixture.h"
 
 namespace tessera::kernels {
@@ -31,6 +33,37 @@ double sum_of_squares(const Backend& backend, const Array& values, int threads =
   double sum = -1;
   backend.sum_squares({&job, 1}, {&sum, 1}, threads);
   return sum;
+}
+
+TEST(CopyPastCache, CopiesExactlyItsBytesAtAnyAlignment) {
+  std::vector<std::byte> from(70'000);
+  for (size_t i = 0; i < from.size(); ++i) from[i] = static_cast<std::byte>(1 + i % 251);
+  for (const size_t bytes : {0, 63, 32'767, 32'768, 69'001}) {
+    for (size_t offset = 0; offset < 67; offset += 11) {
+      std::vector<std::byte> to(from.size());
+      std::vector<std::byte> expected(from.size());
+      copy_past_cache(to.data() + offset, from.data() + 3, bytes);
+      std::copy_n(from.data() + 3, bytes, expected.data() + offset);
+      ASSERT_TRUE(to == expected) << bytes << " bytes at " << offset;
+    }
+  }
+}
+
+TEST(LargeSums, OfFloatsAreTheSameAtAnyAlignment) {
+  constexpr int64_t kNumel = 41'003;
+  std::vector<float> values(kNumel + 2);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = std::sin(static_cast<float>(i));
+  const std::vector<Term> terms{{{values.data()}, 0.5F}, {{&values[1]}, 4}, {{&values[2]}, -1}};
+  for (int64_t offset = 0; offset < 17; offset += 3) {
+    std::vector<float> out(kNumel + 17);
+    std::vector<float> expected(out.size());
+    const SumJob job{{out.data() + offset}, terms, kNumel};
+    weighted_sum({&job, 1}, 2);
+    for (int64_t i = 0; i < kNumel; ++i) {
+      expected[offset + i] = 0.5F * values[i] + 4 * values[i + 1] - values[i + 2];
+    }
+    ASSERT_TRUE(out == expected) << "at " << offset;
+  }
 }
 
 TEST(Reference, KnowsTheFormats) {
