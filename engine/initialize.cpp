@@ -225,7 +225,7 @@ void assemble(EngineCore& core, const Config& config, const EngineOptions& optio
   std::vector<bool> trains(outlooks.size());
   for (size_t i = 0; i < trains.size(); ++i) trains[i] = outlooks[i].trains;
   const std::vector<zero::ParameterSpec> specs = specify(settings, inventory, trains, core.log);
-  const zero::Plan plan = make_plan(settings, device, specs, core.log);
+  const zero::Plan plan = make_plan(settings, device, core.ranks.mesh(), specs, core.log);
   const std::vector<zero::PlannedUnit> units =
       zero::plan_units(specs, plan, core.ranks.rank(), core.ranks.size());
   open_store(core, plan, options);

@@ -15,6 +15,10 @@ namespace {
 constexpr int64_t kUnitsPerModel = 32;
 constexpr int64_t kSmallestUnit = 1 << 18;
 constexpr int64_t kLargestUnit = 1 << 23;
+/// An exchange over TCP takes milliseconds however little it moves, so there a model has fewer
+/// units unless they are this large anyway.
+constexpr int64_t kUnitsOverTcp = 6;
+constexpr int64_t kAmpleUnitOverTcp = 1 << 22;
 constexpr int64_t kUnitsAhead = 2;
 /// Chunks are a multiple of this, which keeps swap files aligned in every dtype.
 constexpr int64_t kChunkStep = offload::SwapFile::kAlignment / 2;
@@ -105,7 +109,7 @@ std::vector<zero::ParameterSpec> specify(const config::Settings& settings,
   return specs;
 }
 
-zero::Plan make_plan(const config::Settings& settings, at::Device device,
+zero::Plan make_plan(const config::Settings& settings, at::Device device, const zero::Mesh& mesh,
                      std::span<const zero::ParameterSpec> parameters, const LogSink& log) {
   const config::ZeroSettings& zero = settings.zero;
   zero::Plan plan{.stage = zero.stage,
@@ -119,7 +123,10 @@ zero::Plan make_plan(const config::Settings& settings, at::Device device,
 
   int64_t numel = 0;
   for (const zero::ParameterSpec& each : parameters) numel += each.tensor.numel();
-  const int64_t usual = std::clamp(numel / kUnitsPerModel, kSmallestUnit, kLargestUnit);
+  int64_t usual = std::clamp(numel / kUnitsPerModel, kSmallestUnit, kLargestUnit);
+  if (device.is_cpu() && mesh.size() > 1 && !mesh.shares_memory(/*tag=*/0)) {
+    usual = std::max(usual, std::min(numel / kUnitsOverTcp, kAmpleUnitOverTcp));
+  }
   plan.unit_numel =
       capped(zero.unit_size.value_or(usual), {zero.reduce_bucket_size, zero.allgather_bucket_size});
   if (plan.shards_weights()) {

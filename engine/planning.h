@@ -21,7 +21,7 @@ std::vector<zero::ParameterSpec> specify(const config::Settings& settings,
                                          const std::vector<bool>& trains, const LogSink& log);
 
 /// Opens the swap files, if there are any.
-zero::Plan make_plan(const config::Settings& settings, at::Device device,
+zero::Plan make_plan(const config::Settings& settings, at::Device device, const zero::Mesh& mesh,
                      std::span<const zero::ParameterSpec> parameters, const LogSink& log);
 
 /// Without `threads`, `log` and `spans`.
