@@ -5,9 +5,16 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 
+#include <chrono>
 #include <utility>
 
 namespace tessera::offload {
+namespace {
+
+/// The thread takes over staged work that no caller has visited for this long.
+constexpr std::chrono::milliseconds kCallersAbsence(20);
+
+}  // namespace
 
 Fence::Event Fence::record(c10::Device device) {
   if (device.is_cpu()) return nullptr;
@@ -29,6 +36,10 @@ void Fence::wait() const { join(c10::kCPU); }
 
 void Fence::join(c10::Device device) const {
   if (!issued_.valid()) return;
+  if (stager_ != nullptr && !passed()) {
+    Queue::Lock lock(stager_->mutex_);
+    stager_->work_through(lock, ticket_);
+  }
   const Event& event = issued_.get();
   if (!event) return;
   if (device.type() == event->device_type()) {
@@ -64,31 +75,47 @@ Queue::~Queue() {
 }
 
 Fence Queue::run(std::function<void()> work, std::vector<Fence> after) {
-  auto issued = std::make_shared<std::promise<Fence::Event>>();
-  Fence fence;
-  fence.issued_ = issued->get_future();
-  auto task = [this, issued, work = std::move(work), after = std::move(after)]() mutable {
-    try {
-      // What the work holds must be gone by the time that its fence passes.
-      const Fence::Event event = execute(std::exchange(work, nullptr), after);
-      issued->set_value(event);
-    } catch (...) {
-      const std::lock_guard lock(mutex_);
-      failure_ = std::current_exception();
-      issued->set_exception(failure_);
-    }
+  auto whole = [this, work = std::move(work), after = std::move(after)](Patience /*patience*/) {
+    for (const Fence& fence : after) fence.join(device_);
+    work();
+    return true;
   };
-  std::unique_lock lock(mutex_);
+  return enqueue(std::move(whole), /*staged=*/false);
+}
+
+Fence Queue::run_staged(Stages work) { return enqueue(std::move(work), /*staged=*/true); }
+
+Fence Queue::enqueue(Stages work, bool staged) {
+  Lock lock(mutex_);
+  Job job{std::move(work), staged, ++tickets_};
+  Fence fence;
+  fence.issued_ = job.issued.get_future();
+  fence.stager_ = staged ? this : nullptr;
+  fence.ticket_ = job.ticket;
   last_ = fence;
   if (issue_ == Issue::inline_) {
     lock.unlock();
-    task();
-  } else {
-    if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
-    waiting_.emplace_back(std::move(task));
-    wake_.notify_one();
+    advance(job, Patience::until_done);
+    return fence;
   }
+  if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
+  waiting_.push_back(std::move(job));
+  // Whoever waits for ordinary work does not help with the staged work before it.
+  handed_over_ |= !staged;
+  if (staged) work_through(lock, 0);
+  if (asleep_ || needs_thread()) wake_.notify_one();
   return fence;
+}
+
+void Queue::poll() {
+  Lock lock(mutex_);
+  work_through(lock, 0);
+}
+
+void Queue::hand_over() {
+  Lock lock(mutex_);
+  handed_over_ = true;
+  work_through(lock, 0);
 }
 
 void Queue::finish(c10::Device device) {
@@ -102,28 +129,58 @@ void Queue::finish(c10::Device device) {
   last.join(device);
 }
 
-Fence::Event Queue::execute(const std::function<void()>& work, const std::vector<Fence>& after) {
-  {
+bool Queue::advance(Job& job, Patience patience) {
+  try {
+    {
+      const std::lock_guard lock(mutex_);
+      if (failure_) std::rethrow_exception(failure_);
+    }
+    const c10::OptionalStreamGuard on_stream(stream_);
+    const c10::NoGradGuard no_grad;
+    if (!job.work(patience)) return false;
+    Fence::Event event = Fence::record(device_);
+    job.work = nullptr;  // What the work holds must be gone by the time that its fence passes.
+    job.issued.set_value(std::move(event));
+  } catch (...) {
+    job.work = nullptr;
     const std::lock_guard lock(mutex_);
-    if (failure_) std::rethrow_exception(failure_);
+    failure_ = std::current_exception();
+    job.issued.set_exception(failure_);
   }
-  const c10::OptionalStreamGuard on_stream(stream_);
-  const c10::NoGradGuard no_grad;
-  for (const Fence& fence : after) fence.join(device_);
-  work();
-  return Fence::record(device_);
+  return true;
 }
 
-void Queue::serve() {
-  std::unique_lock lock(mutex_);
-  while (true) {
-    wake_.wait(lock, [this] { return closing_ || !waiting_.empty(); });
-    if (waiting_.empty()) return;
-    const std::function<void()> task = std::move(waiting_.front());
-    waiting_.pop_front();
+void Queue::work_through(Lock& lock, uint64_t ticket) {
+  if (std::exchange(busy_, true)) return;
+  ++visits_;
+  while (!waiting_.empty()) {
+    Job& job = waiting_.front();
+    if (job.ticket > ticket && !job.staged) break;
     lock.unlock();
-    task();
+    const bool done = advance(job, job.ticket <= ticket ? Patience::until_done : Patience::none);
     lock.lock();
+    if (!done) break;
+    waiting_.pop_front();
+  }
+  busy_ = false;
+  handed_over_ &= !waiting_.empty();
+  if (needs_thread()) wake_.notify_one();
+}
+
+bool Queue::needs_thread() const { return handed_over_ && !busy_ && !waiting_.empty(); }
+
+void Queue::serve() {
+  Lock lock(mutex_);
+  while (!closing_ || !waiting_.empty()) {
+    const uint64_t visits = visits_;
+    const bool called =
+        wake_.wait_for(lock, kCallersAbsence, [this] { return closing_ || needs_thread(); });
+    if (!called && (busy_ || visits != visits_)) continue;
+    work_through(lock, UINT64_MAX);
+    if (called) continue;
+    asleep_ = true;
+    wake_.wait(lock, [this] { return closing_ || !waiting_.empty(); });
+    asleep_ = false;
   }
 }
 

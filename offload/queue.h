@@ -5,6 +5,7 @@
 #include <c10/core/Stream.h>
 
 #include <condition_variable>
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <future>
@@ -17,7 +18,18 @@
 // Note [Order on a device]
 // Work for an accelerator is issued on the host and runs later, in the order of its stream. Work
 // for the CPU is done once it is issued. Code that uses only Fence and Queue is right for both.
+//
+// Note [Staged work]
+// Where every core computes, handing a short copy to another thread costs several times the copy:
+// that thread gets a core only at the scheduler's next tick. So work that can stop where it would
+// have to wait is *staged*: the caller's own thread advances it in passing, and completes it when
+// it joins the fence. The queue's thread steps in only if the caller stays away, so that nobody who
+// depends on the work waits for long.
 namespace tessera::offload {
+
+class Queue;
+
+enum class Patience { none, until_done };
 
 /// The end of some work. An empty one has passed. Waiting rethrows what the work threw.
 class Fence {
@@ -38,6 +50,8 @@ class Fence {
   static Event record(c10::Device device);
 
   std::shared_future<Event> issued_;
+  Queue* stager_ = nullptr;  ///< Of staged work. It lives at least until that is issued.
+  uint64_t ticket_ = 0;
 };
 
 /// Runs work in order beside the caller's: on a stream of its own if the device has streams, and
@@ -55,11 +69,33 @@ class Queue {
   /// Once some work has thrown, later work is dropped and throws the same, until `finish`.
   Fence run(std::function<void()> work, std::vector<Fence> after = {});
 
+  /// Returns whether it has finished, which it must if it has the patience.
+  using Stages = std::function<bool(Patience)>;
+  /// For a queue of the CPU that has a thread. See Note [Staged work].
+  Fence run_staged(Stages work);
+  /// Advances staged work as far as it goes without waiting.
+  void poll();
+  /// The same before the caller goes away, leaving the rest to the thread at once.
+  void hand_over();
+
   /// Joins all work so far for `device`, and throws the first failure since the last call.
   void finish(c10::Device device);
 
  private:
-  Fence::Event execute(const std::function<void()>& work, const std::vector<Fence>& after);
+  friend class Fence;
+  struct Job {
+    Stages work;
+    bool staged = false;
+    uint64_t ticket = 0;
+    std::promise<Fence::Event> issued = {};
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  Fence enqueue(Stages work, bool staged);
+  bool advance(Job& job, Patience patience);
+  /// Completes the jobs up to `ticket`, and advances the next. Does nothing if another thread is.
+  void work_through(Lock& lock, uint64_t ticket);
+  bool needs_thread() const;
   void serve();
 
   c10::Device device_;
@@ -67,7 +103,12 @@ class Queue {
   std::optional<c10::Stream> stream_;
   std::mutex mutex_;
   std::condition_variable wake_;
-  std::deque<std::function<void()>> waiting_;
+  std::deque<Job> waiting_;
+  uint64_t tickets_ = 0;
+  uint64_t visits_ = 0;  ///< Of callers, to staged work.
+  bool busy_ = false;
+  bool handed_over_ = false;
+  bool asleep_ = false;
   Fence last_;
   std::exception_ptr failure_;
   bool closing_ = false;

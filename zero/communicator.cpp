@@ -8,7 +8,7 @@
 namespace tessera::zero {
 namespace {
 
-/// On the CPU, what one exchange brings should still be in the cache when it is summed.
+/// Through shared memory, what one exchange brings should still be in the cache when it is summed.
 constexpr int64_t kHostRoundNumel = 1 << 19;
 
 at::Tensor cut(const Piece& piece, Range part) {
@@ -21,91 +21,140 @@ Pieces::const_iterator piece_from(const Pieces& pieces, int64_t position) {
                                   [](const Piece& piece) { return piece.range.end; });
 }
 
-int64_t round_numel_of(const Plan& plan, int ranks) {
+int64_t round_numel_of(const Plan& plan, int ranks, const Channel& channel) {
   const int64_t share = (plan.unit_numel / ranks / kAlignment + 1) * kAlignment;
   // However small the units, a large tensor should not take thousands of exchanges.
   constexpr int64_t kLeast = 1 << 12;
-  return std::max(kLeast, plan.device.is_cpu() ? std::min(share, kHostRoundNumel) : share);
+  return std::max(kLeast, channel.stages() ? std::min(share, kHostRoundNumel) : share);
+}
+
+/// Work with at most one exchange, at its end.
+template <class Work>
+Rounds once(Work work) {
+  return [work = std::move(work), begun = false]() mutable -> std::optional<Exchange> {
+    if (std::exchange(begun, true)) return {};
+    return work();
+  };
 }
 
 }  // namespace
+
+/// The rounds of one `reduce`.
+class Communicator::Reduction {
+ public:
+  Reduction(Communicator& owner, Unit& unit, std::shared_ptr<const Pieces> pieces,
+            at::ScalarType wire, std::vector<float> factors, bool keep)
+      : owner_(owner),
+        unit_(unit),
+        pieces_(std::move(pieces)),
+        wire_(wire),
+        factors_(std::move(factors)),
+        keep_(keep) {}
+
+  std::optional<Exchange> operator()() {
+    if (!round_.empty()) add_up();
+    round_ = {round_.end, std::min(round_.end + owner_.round_numel_, unit_.shard(0).end)};
+    if (round_.empty()) return {};
+    Exchange exchange{std::vector<at::Tensor>(owner_.size_), std::vector<at::Tensor>(owner_.size_)};
+    for (int rank = 0; rank < owner_.size_; ++rank) {
+      if (rank == owner_.rank_) continue;
+      if (factors_[owner_.rank_] != 0) {
+        exchange.sends[rank] = owner_.outgoing(*pieces_, part_of(rank), wire_, rank);
+      }
+      if (factors_[rank] != 0) exchange.receives[rank] = inbox(rank);
+    }
+    return exchange;
+  }
+
+ private:
+  Range part_of(int rank) const {
+    const int64_t begin = unit_.shard(rank).begin;
+    return {begin + round_.begin, begin + round_.end};
+  }
+
+  at::Tensor inbox(int rank) { return owner_.box(owner_.inboxes_, rank, wire_, round_.size()); }
+
+  void add_up() {
+    const Range own = part_of(owner_.rank_);
+    std::vector<Pieces> received(owner_.size_);
+    std::vector<Addend> addends;
+    for (int rank = 0; rank < owner_.size_; ++rank) {
+      if (factors_[rank] == 0) continue;
+      if (rank != owner_.rank_) received[rank].push_back({own, inbox(rank)});
+      addends.push_back({rank == owner_.rank_ ? pieces_.get() : &received[rank], factors_[rank]});
+    }
+    owner_.deposit(unit_, own, keep_, std::move(addends));
+  }
+
+  Communicator& owner_;
+  Unit& unit_;
+  std::shared_ptr<const Pieces> pieces_;
+  at::ScalarType wire_;
+  std::vector<float> factors_;
+  bool keep_;
+  Range round_;  ///< Within each shard.
+};
 
 Communicator::Communicator(Ranks& ranks, const Plan& plan, offload::Store& store)
     : rank_(ranks.rank()),
       size_(ranks.size()),
       channel_(ranks.channel(plan.device)),
       store_(store),
-      round_numel_(round_numel_of(plan, size_)),
+      round_numel_(round_numel_of(plan, size_, channel_)),
       outboxes_(size_),
       inboxes_(size_) {}
 
 offload::Fence Communicator::reduce(Unit& unit, std::shared_ptr<const Pieces> pieces,
                                     at::ScalarType wire, std::vector<float> factors, bool keep) {
-  unit.gradients();  // Made here, in the order of the stream that updates from it.
-  const auto work = [=, this, &unit, pieces = std::move(pieces), factors = std::move(factors)] {
-    for (const Range& round : unit.shard(0).chunks(round_numel_)) {
-      const auto part_of = [&](int rank) {
-        return Range{unit.shard(rank).begin + round.begin, unit.shard(rank).begin + round.end};
-      };
-      std::vector<at::Tensor> sends(size_);
-      std::vector<at::Tensor> receives(size_);
-      std::vector<Pieces> received(size_);
-      std::vector<Addend> addends;
-      for (int rank = 0; rank < size_; ++rank) {
-        if (rank != rank_ && factors[rank_] != 0) {
-          sends[rank] = outgoing(*pieces, part_of(rank), wire, rank);
-        }
-        if (factors[rank] == 0) continue;
-        addends.push_back({rank == rank_ ? pieces.get() : &received[rank], factors[rank]});
-        if (rank == rank_) continue;
-        receives[rank] = box(inboxes_, rank, wire, round.size());
-        received[rank].push_back({part_of(rank_), receives[rank]});
-      }
-      channel_.exchange(sends, receives);
-      deposit(unit, part_of(rank_), keep, std::move(addends));
-    }
-  };
-  return run("reduce", unit, work);
+  // The gradients are made here, in the order of the stream that updates from them.
+  return run("reduce", unit, &unit.gradients(),
+             Reduction(*this, unit, std::move(pieces), wire, std::move(factors), keep));
 }
 
 offload::Fence Communicator::hold(Unit& unit, std::shared_ptr<const Pieces> pieces, float factor,
                                   bool keep_own, Pieces held, bool keep_held) {
-  unit.gradients();
-  const auto work = [=, this, &unit, pieces = std::move(pieces), held = std::move(held)] {
+  auto work = [=, this, &unit, pieces = std::move(pieces), held = std::move(held)] {
     const std::vector<Addend> addends{{pieces.get(), factor}};
     for (const Piece& out : held) add(out, keep_held, addends);
     for (const Range& part : unit.shard(rank_).chunks(round_numel_)) {
       deposit(unit, part, keep_own, addends);
     }
+    return std::nullopt;
   };
-  return run("accumulate", unit, work);
+  return run("accumulate", unit, &unit.gradients(), std::move(work));
 }
 
 offload::Fence Communicator::all_gather(const Unit& unit, const at::Tensor& whole,
                                         std::vector<offload::Fence> after) {
-  const auto work = [this, &unit, whole] { exchange_shards(unit, whole); };
-  return run("all-gather", unit, work, std::move(after));
+  const auto work = [this, &unit, whole] { return exchange_of_shards(unit, whole); };
+  return run("all-gather", unit, nullptr, once(work), std::move(after));
 }
 
 offload::Fence Communicator::gather_weights(Unit& unit, const at::Tensor& whole) {
-  return run("gather", unit, [this, &unit, whole] {
-    unit.weights().read(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
-    exchange_shards(unit, whole);
-  });
+  return run("gather", unit, &unit.weights(), once([this, &unit, whole] {
+               unit.weights().read(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
+               return exchange_of_shards(unit, whole);
+             }));
 }
 
 offload::Fence Communicator::keep_weights(Unit& unit, const at::Tensor& whole) {
-  return run("write back", unit, [&unit, whole] {
+  return run("write back", unit, &unit.weights(), [&unit, whole] {
     unit.weights().write(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
+    return std::nullopt;
   });
 }
 
-offload::Fence Communicator::run(const char* verb, const Unit& unit, std::function<void()> work,
-                                 std::vector<offload::Fence> after) {
+offload::Fence Communicator::run(const char* verb, const Unit& unit, const offload::Array* touched,
+                                 Rounds rounds, std::vector<offload::Fence> after) {
   const offload::StoreOptions& options = store_.options();
-  auto traced = [verb, &unit, &options, work = std::move(work)] {
+  const bool waits = !after.empty() || (touched != nullptr && !touched->rests_on(at::kCPU));
+  // A trace has one span for the whole.
+  if (channel_.stages() && !waits && !options.spans && !options.synchronous) {
+    return channel_.run_staged(std::move(rounds));
+  }
+  auto traced = [this, verb, &unit, &options, rounds = std::move(rounds)] {
     timed(options.spans, offload::Lane::collectives, verb, unit.name(), unit.bytes(), [&] {
-      work();
+      while (const auto exchange = rounds()) channel_.exchange(exchange->sends, exchange->receives);
       if (options.synchronous) offload::Fence::now(options.device).wait();
     });
   };
@@ -114,12 +163,12 @@ offload::Fence Communicator::run(const char* verb, const Unit& unit, std::functi
   return done;
 }
 
-void Communicator::exchange_shards(const Unit& unit, const at::Tensor& whole) const {
+Exchange Communicator::exchange_of_shards(const Unit& unit, const at::Tensor& whole) const {
   std::vector<at::Tensor> shards(size_);
   for (int rank = 0; rank < size_; ++rank) {
     shards[rank] = cut({unit.whole(), whole}, unit.shard(rank));
   }
-  channel_.exchange(std::vector(size_, shards[rank_]), shards);
+  return {std::vector(size_, shards[rank_]), shards};
 }
 
 void Communicator::add(const Piece& out, bool keep, const std::vector<Addend>& addends) const {

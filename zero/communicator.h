@@ -44,6 +44,9 @@ class Communicator {
   /// The reverse, for this rank's shard.
   offload::Fence keep_weights(Unit& unit, const at::Tensor& whole);
 
+  /// Advances what is under way. See Note [Staged work].
+  void poll() { channel_.poll(); }
+
  private:
   /// One rank's term of a sum.
   struct Addend {
@@ -51,9 +54,12 @@ class Communicator {
     float factor;
   };
 
-  offload::Fence run(const char* verb, const Unit& unit, std::function<void()> work,
-                     std::vector<offload::Fence> after = {});
-  void exchange_shards(const Unit& unit, const at::Tensor& whole) const;
+  class Reduction;
+
+  /// `touched` is the array that the rounds read or write, if any.
+  offload::Fence run(const char* verb, const Unit& unit, const offload::Array* touched,
+                     Rounds rounds, std::vector<offload::Fence> after = {});
+  Exchange exchange_of_shards(const Unit& unit, const at::Tensor& whole) const;
   void add(const Piece& out, bool keep, const std::vector<Addend>& addends) const;
   void deposit(Unit& unit, Range part, bool keep, std::vector<Addend> addends);
   at::Tensor outgoing(const Pieces& pieces, Range part, at::ScalarType wire, int peer);

@@ -18,7 +18,10 @@ struct Gatherer::Slot : Task {
   Slot(Gatherer& owner, Unit& of) : gatherer(owner), unit(of) {}
 
   int64_t numel() const { return unit.whole().size(); }
-  bool leads() const override { return numel() <= gatherer.shards_.plan().prefetch_numel; }
+  Precedence precedence() const override {
+    const bool fits = numel() <= gatherer.shards_.plan().prefetch_numel;
+    return fits ? Precedence::leads : Precedence::keeps_place;
+  }
   bool due() const override {
     return !memory.defined() &&
            gatherer.prefetched_numel_ + numel() <= gatherer.shards_.plan().prefetch_numel;

@@ -22,7 +22,7 @@ struct Reducer::Bucket : Task {
 
   bool due() const override { return complete && !arrived.empty(); }
   void issue(bool /*wanted*/) override { reducer.issue(*this); }
-  bool leads() const override { return false; }
+  Precedence precedence() const override { return Precedence::yields; }
 
   Reducer& reducer;
   Unit& unit;
@@ -88,6 +88,7 @@ void Reducer::take(const Parameter& parameter, const at::Tensor& gradient) {
     }
   }
   make_room(bucket);
+  shards_.communicator().poll();
 }
 
 void Reducer::make_room(const Bucket& current) {

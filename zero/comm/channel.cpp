@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "zero/comm/nccl.h"
+#include "zero/intercept/intercept.h"
 
 namespace tessera::zero {
 namespace {
@@ -40,22 +41,44 @@ Transport choose_transport(Mesh& mesh, at::Device device, int tag) {
 
 Channel::Channel(Mesh& mesh, at::Device device, int tag)
     : mesh_(mesh),
+      tag_(tag),
       device_(device),
       transport_(choose_transport(mesh, device, tag)),
       queue_(device, offload::Queue::Issue::from_thread) {}
 
+template <class Work>
+auto Channel::guarded(const Work& work) {
+  const PauseInterception pause;  // It may be on the caller's thread.
+  try {
+    return work();
+  } catch (const std::exception& error) {
+    mesh_.sever(c10::str("rank ", mesh_.rank(), " failed in a collective: ", error.what()));
+    throw;
+  }
+}
+
 offload::Fence Channel::run(std::function<void()> work, std::vector<offload::Fence> after) {
   after.push_back(offload::Fence::now(device_));
-  auto guarded = [this, work = std::move(work), after = std::move(after)] {
-    try {
+  return queue_.run([this, work = std::move(work), after = std::move(after)] {
+    guarded([&] {
       for (const offload::Fence& fence : after) fence.join(device_);
       work();
-    } catch (const std::exception& error) {
-      mesh_.sever(c10::str("rank ", mesh_.rank(), " failed in a collective: ", error.what()));
-      throw;
-    }
-  };
-  return queue_.run(std::move(guarded));
+    });
+  });
+}
+
+offload::Fence Channel::run_staged(Rounds rounds) {
+  return queue_.run_staged([this, rounds = std::move(rounds), exchange = std::optional<Exchange>(),
+                            transfer = Mesh::Transfer()](offload::Patience patience) mutable {
+    return guarded([&] {
+      while (!exchange || mesh_.size() == 1 || mesh_.advance(tag_, transfer, patience)) {
+        exchange = rounds();
+        if (!exchange) return true;
+        transfer = mesh_.prepare(exchange->sends, exchange->receives);
+      }
+      return false;
+    });
+  });
 }
 
 }  // namespace tessera::zero

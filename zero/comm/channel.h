@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "offload/queue.h"
@@ -10,6 +11,15 @@ namespace tessera::zero {
 
 /// Exchanges contiguous tensors of one device with the other ranks, in the current stream's order.
 using Transport = std::function<void(PerRank sends, PerRank receives)>;
+
+struct Exchange {
+  std::vector<at::Tensor> sends;
+  std::vector<at::Tensor> receives;
+};
+
+/// Work that is cut at its exchanges. Each call does what follows the last one and returns the
+/// next, or nothing at the end.
+using Rounds = std::function<std::optional<Exchange>()>;
 
 /// The one queue on which a process moves a device's tensors between ranks. Every rank must give
 /// it the same exchanges in the same order, which is the `Sequencer`'s job.
@@ -27,11 +37,24 @@ class Channel {
   /// Only for work that runs on this channel.
   void exchange(PerRank sends, PerRank receives) const { transport_(sends, receives); }
 
+  /// Whether it takes staged work. See Note [Staged work].
+  bool stages() const {
+    return device_.is_cpu() && (mesh_.size() == 1 || mesh_.shares_memory(tag_));
+  }
+  /// Like `run`, for work that waits for nothing but its exchanges.
+  offload::Fence run_staged(Rounds rounds);
+  void poll() { queue_.poll(); }
+  void hand_over() { queue_.hand_over(); }
+
   /// Orders what the caller issues next after all work so far, and throws if some failed.
   void finish() { queue_.finish(device_); }
 
  private:
+  template <class Work>
+  auto guarded(const Work& work);
+
   Mesh& mesh_;
+  int tag_;
   at::Device device_;
   Transport transport_;
   offload::Queue queue_;

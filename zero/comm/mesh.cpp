@@ -71,17 +71,19 @@ Mesh::Mesh(const Rendezvous& rendezvous)
 
 Mesh::~Mesh() = default;
 
-void Mesh::exchange(int tag, PerRank sends, PerRank receives) {
-  if (size_ == 1) return;
-  {
-    const std::lock_guard lock(mutex_);
-    if (!severed_.empty()) throw PeerError(severed_);
-  }
-  if (rings_ && tag < SharedRings::kLanes) return exchange_over_rings(tag, sends, receives);
-  exchange_over_gloo(tag, sends, receives);
+void Mesh::require_connection() {
+  const std::lock_guard lock(mutex_);
+  if (!severed_.empty()) throw PeerError(severed_);
 }
 
-void Mesh::exchange_over_rings(int lane, PerRank sends, PerRank receives) {
+void Mesh::exchange(int tag, PerRank sends, PerRank receives) {
+  if (size_ == 1) return;
+  if (!shares_memory(tag)) return exchange_over_gloo(tag, sends, receives);
+  Transfer transfer = prepare(sends, receives);
+  advance(tag, transfer, offload::Patience::until_done);
+}
+
+Mesh::Transfer Mesh::prepare(PerRank sends, PerRank receives) const {
   const auto buffers_of = [this](PerRank tensors) {
     std::vector<std::span<std::byte>> buffers(size_);
     for (int peer = 0; peer < size_; ++peer) {
@@ -90,16 +92,24 @@ void Mesh::exchange_over_rings(int lane, PerRank sends, PerRank receives) {
     }
     return buffers;
   };
-  std::vector<std::span<std::byte>> out = buffers_of(sends);
-  std::vector<std::span<std::byte>> in = buffers_of(receives);
+  return {buffers_of(sends), buffers_of(receives)};
+}
+
+bool Mesh::advance(int tag, Transfer& transfer, offload::Patience patience) {
+  require_connection();
+  if (patience == offload::Patience::none) {
+    return rings_->advance(tag, transfer.sends, transfer.receives);
+  }
   try {
-    rings_->exchange(lane, out, in, timeout_);
+    rings_->exchange(tag, transfer.sends, transfer.receives, timeout_);
   } catch (const SharedRings::Failure& failure) {
     fail(failure.peer, failure.silent);
   }
+  return true;
 }
 
 void Mesh::exchange_over_gloo(int tag, PerRank sends, PerRank receives) {
+  require_connection();
   std::vector<std::pair<int, c10::intrusive_ptr<c10d::Work>>> works;
   int peer = 0;
   try {

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "offload/queue.h"
 #include "zero/comm/shared_rings.h"
 
 namespace c10d {
@@ -57,6 +58,17 @@ class Mesh {
   /// Blocks. Threads may exchange at the same time under different tags. Tag 0 is the caller's.
   void exchange(int tag, PerRank sends, PerRank receives);
 
+  /// What is left of an exchange through shared memory. Its tensors must live until it has ended.
+  struct Transfer {
+    std::vector<std::span<std::byte>> sends;
+    std::vector<std::span<std::byte>> receives;
+  };
+  /// Whether an exchange under `tag` can be made bit by bit, with the two functions below.
+  bool shares_memory(int tag) const { return rings_ && tag < SharedRings::kLanes; }
+  Transfer prepare(PerRank sends, PerRank receives) const;
+  /// Returns whether it has ended.
+  bool advance(int tag, Transfer& transfer, offload::Patience patience);
+
   /// Every rank's message, in the order of the ranks.
   std::vector<std::string> share(const std::string& message, int tag = 0);
 
@@ -65,7 +77,7 @@ class Mesh {
 
  private:
   void exchange_over_gloo(int tag, PerRank sends, PerRank receives);
-  void exchange_over_rings(int lane, PerRank sends, PerRank receives);
+  void require_connection();
   [[noreturn]] void fail(int peer, bool silent);
 
   int rank_;

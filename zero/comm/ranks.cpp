@@ -40,9 +40,13 @@ int count_sharers_of_cores(Mesh& mesh, const std::vector<std::string>& hosts) {
 }  // namespace
 
 Ranks::Ranks(const Rendezvous& rendezvous, std::optional<int> local_rank)
-    : mesh_(rendezvous), sequencer_(mesh_, [this] {
-        for (const auto& channel : channels_) channel->finish();
-      }) {
+    : mesh_(rendezvous),
+      sequencer_(
+          mesh_,
+          [this] {
+            for (const auto& channel : channels_) channel->finish();
+          },
+          [this] { hand_over(); }) {
   const std::vector<std::string> hosts = mesh_.share(machine_identity());
   const auto mine = hosts.begin() + rank();
   local_size_ = static_cast<int>(std::ranges::count(hosts, *mine));
@@ -58,8 +62,13 @@ Channel& Ranks::channel(at::Device device) {
   return *channels_.emplace_back(std::make_unique<Channel>(mesh_, device, tag));
 }
 
+void Ranks::hand_over() {
+  for (const auto& channel : channels_) channel->hand_over();
+}
+
 void Ranks::exchange(at::Device device, PerRank sends, PerRank receives) {
   if (size() == 1) return;
+  hand_over();
   if (device.is_cpu()) return mesh_.exchange(0, sends, receives);
   Channel& lane = channel(device);
   lane.run([&] { lane.exchange(sends, receives); }).join(device);

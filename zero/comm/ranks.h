@@ -43,6 +43,8 @@ class Ranks {
   void exchange(at::Device device, PerRank sends, PerRank receives);
 
  private:
+  void hand_over();
+
   Mesh mesh_;
   std::vector<std::unique_ptr<Channel>> channels_;
   Sequencer sequencer_;

@@ -81,6 +81,10 @@ void Sequencer::call(const Call& call, const std::function<void(const Ballots&)>
       start_phase();
     }
     body(ballots);
+    if (outermost && abandoned_.empty()) {  // This thread is free for it. See Note [Staged work].
+      finish_script();
+      settle_();
+    }
     meet("the end of " + call.name);
     if (outermost) settle_();
   } catch (const PeerError& error) {
@@ -156,6 +160,7 @@ bool Sequencer::is_scripted(TaskId id) const {
 
 std::vector<Sequencer::Vote> Sequencer::vote(const Vote& mine) {
   const PauseInterception pause;
+  hand_over_();
   std::vector<Vote> votes;
   for (const std::string& bytes :
        mesh_.share(pack(mine.stance, mine.place, mine.ballot, mine.tasks, scripts_outdated_))) {
@@ -246,8 +251,9 @@ void Sequencer::learn(const std::vector<Vote>& votes) {
   // Each leading task moves up to just behind the one before it, to be under way in good time.
   auto place = script.begin();
   for (auto at = script.begin(); at != script.end(); ++at) {
-    if (!tasks_.at(*at)->leads()) continue;
-    std::rotate(place, at, std::next(at));
+    const Task::Precedence precedence = tasks_.at(*at)->precedence();
+    if (precedence == Task::Precedence::yields) continue;
+    if (precedence == Task::Precedence::leads) std::rotate(place, at, std::next(at));
     place = std::next(at);
   }
   std::vector<Script>& phases = scripts_[key_];

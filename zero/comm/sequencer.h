@@ -29,8 +29,11 @@ class Task {
   virtual bool due() const = 0;
   /// Starts it. Unless `wanted`, this rank only serves the others.
   virtual void issue(bool wanted) = 0;
-  /// Whether scripts should put it ahead of the other tasks that were needed just before it.
-  virtual bool leads() const = 0;
+
+  /// Scripts put a task that leads ahead of those that yield and were needed just before it. All
+  /// that do not yield stay in their order.
+  enum class Precedence { leads, keeps_place, yields };
+  virtual Precedence precedence() const = 0;
 };
 
 using TaskId = int32_t;
@@ -53,8 +56,9 @@ struct Call {
 /// See Note [Order of collectives]. Use it from one thread at a time.
 class Sequencer {
  public:
-  /// `settle` joins the work that tasks have queued.
-  Sequencer(Mesh& mesh, std::function<void()> settle) : mesh_(mesh), settle_(std::move(settle)) {}
+  /// `settle` joins the work that tasks have queued, and `hand_over` lets it go on by itself.
+  Sequencer(Mesh& mesh, std::function<void()> settle, std::function<void()> hand_over)
+      : mesh_(mesh), settle_(std::move(settle)), hand_over_(std::move(hand_over)) {}
 
   /// Every rank must enrol the same tasks in the same order.
   TaskId enrol(Task& task);
@@ -96,6 +100,7 @@ class Sequencer {
 
   Mesh& mesh_;
   std::function<void()> settle_;
+  std::function<void()> hand_over_;
   std::map<TaskId, Task*> tasks_;
   TaskId next_id_ = 0;
   bool scripts_outdated_ = false;

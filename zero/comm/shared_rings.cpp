@@ -13,19 +13,24 @@
 #include <bit>
 #include <cstring>
 #include <filesystem>
+#include <numeric>
 #include <random>
 
+#include "kernels/copy.h"
 #include "zero/comm/message.h"
 
 namespace tessera::zero {
 namespace {
 
 constexpr size_t kLineBytes = 64;
-constexpr size_t kBytesPerRankAndLane = 8 << 20;
+/// What a rank may have sent to all others together, and they not yet taken. The first lane mostly
+/// carries votes.
+constexpr std::array<size_t, SharedRings::kLanes> kBytesUnderWay = {1 << 20, 8 << 20};
 /// Progress is announced this often, so that the reader copies while the writer does.
 constexpr size_t kStrideBytes = 256 << 10;
-/// A waiting rank yields this many times before it sleeps, and wakes this often to look for deaths.
-constexpr int kYields = 20;
+/// A waiting rank yields for this long before it sleeps, since a core that has gone idle is slow to
+/// return. It wakes after each nap to look for deaths.
+constexpr std::chrono::milliseconds kVigil(5);
 constexpr timespec kNap = {0, 100'000'000};
 
 /// Each rank locks one byte of the file while it takes part. The system unlocks it at any death.
@@ -49,7 +54,9 @@ struct alignas(kLineBytes) SharedRings::Bell {
 
   /// Returns at once if it was struck since `heard`. False if a whole nap went by.
   bool wait(uint32_t heard) {
-    for (int i = 0; i < kYields && strokes == heard; ++i) sched_yield();
+    const auto end = std::chrono::steady_clock::now() + kVigil;
+    while (strokes == heard && std::chrono::steady_clock::now() < end) sched_yield();
+    if (strokes != heard) return true;
     sleeping = 1;
     if (strokes == heard) syscall(SYS_futex, &strokes, FUTEX_WAIT, heard, &kNap, nullptr, 0);
     sleeping = 0;
@@ -69,9 +76,13 @@ struct SharedRings::Ring {
 SharedRings::SharedRings(int rank, int size)
     : rank_(rank),
       size_(size),
-      ring_bytes_(std::max(kLineBytes, std::bit_floor(kBytesPerRankAndLane / size))),
       bells_bytes_(kLineBytes + sizeof(Bell) * kLanes * size),
-      total_bytes_(bells_bytes_ + (sizeof(Ring) + ring_bytes_) * kLanes * size * size) {}
+      total_bytes_(bells_bytes_) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    ring_bytes_[lane] = std::max(kLineBytes, std::bit_floor(kBytesUnderWay[lane] / (size - 1)));
+    total_bytes_ += lane_bytes(lane);
+  }
+}
 
 SharedRings::~SharedRings() {
   if (memory_ != nullptr) munmap(memory_, total_bytes_);
@@ -121,9 +132,19 @@ SharedRings::Bell& SharedRings::bell(int lane, int rank) const {
   return reinterpret_cast<Bell*>(memory_ + kLineBytes)[lane * size_ + rank];
 }
 
+size_t SharedRings::lane_bytes(int lane) const {
+  return (sizeof(Ring) + ring_bytes_[lane]) * size_ * size_;
+}
+
+int64_t SharedRings::bytes() const {
+  return static_cast<int64_t>(std::reduce(ring_bytes_.begin(), ring_bytes_.end())) * 2 *
+         (size_ - 1);
+}
+
 SharedRings::Ring& SharedRings::ring(int lane, int from, int to) const {
-  const size_t index = (lane * size_ + from) * size_ + to;
-  return *reinterpret_cast<Ring*>(memory_ + bells_bytes_ + index * (sizeof(Ring) + ring_bytes_));
+  size_t offset = bells_bytes_ + (from * size_ + to) * (sizeof(Ring) + ring_bytes_[lane]);
+  for (int earlier = 0; earlier < lane; ++earlier) offset += lane_bytes(earlier);
+  return *reinterpret_cast<Ring*>(memory_ + offset);
 }
 
 bool SharedRings::pump(int lane, int peer, bool sending, std::span<std::byte>& buffer) {
@@ -131,16 +152,37 @@ bool SharedRings::pump(int lane, int peer, bool sending, std::span<std::byte>& b
   Ring& stream = sending ? ring(lane, rank_, peer) : ring(lane, peer, rank_);
   std::atomic<uint64_t>& cursor = sending ? stream.written : stream.read;
   const uint64_t filled = stream.written - stream.read;
-  const size_t offset = cursor % ring_bytes_;
-  const size_t bytes = std::min(
-      {buffer.size(), sending ? ring_bytes_ - filled : filled, ring_bytes_ - offset, kStrideBytes});
+  const size_t room = ring_bytes_[lane];
+  const size_t offset = cursor % room;
+  const size_t bytes =
+      std::min({buffer.size(), sending ? room - filled : filled, room - offset, kStrideBytes});
   if (bytes == 0) return false;
   std::byte* place = reinterpret_cast<std::byte*>(&stream + 1) + offset;
-  std::memcpy(sending ? place : buffer.data(), sending ? buffer.data() : place, bytes);
+  if (sending) {
+    kernels::copy_past_cache(place, buffer.data(), bytes);
+  } else {
+    std::memcpy(buffer.data(), place, bytes);
+  }
   cursor += bytes;
   buffer = buffer.subspan(bytes);
   bell(lane, peer).strike();
   return true;
+}
+
+bool SharedRings::pump_all(int lane, Buffers sends, Buffers receives) {
+  bool moved = false;
+  for (int peer = 0; peer < size_; ++peer) {
+    moved |= pump(lane, peer, /*sending=*/true, sends[peer]);
+    moved |= pump(lane, peer, /*sending=*/false, receives[peer]);
+  }
+  return moved;
+}
+
+bool SharedRings::advance(int lane, Buffers sends, Buffers receives) {
+  while (pump_all(lane, sends, receives)) {
+  }
+  const auto empty = [](std::span<std::byte> buffer) { return buffer.empty(); };
+  return std::ranges::all_of(sends, empty) && std::ranges::all_of(receives, empty);
 }
 
 void SharedRings::exchange(int lane, Buffers sends, Buffers receives,
@@ -150,11 +192,9 @@ void SharedRings::exchange(int lane, Buffers sends, Buffers receives,
   int gone = -1;
   while (true) {
     const uint32_t heard = bell(lane, rank_).strokes;
-    bool moved = false;
+    const bool moved = pump_all(lane, sends, receives);
     int awaited = -1;
     for (int peer = 0; peer < size_; ++peer) {
-      moved |= pump(lane, peer, /*sending=*/true, sends[peer]);
-      moved |= pump(lane, peer, /*sending=*/false, receives[peer]);
       if (awaits(peer)) awaited = peer;
     }
     if (awaited < 0) return;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstddef>
@@ -37,11 +38,14 @@ class SharedRings {
   SharedRings& operator=(const SharedRings&) = delete;
   ~SharedRings();
 
-  /// Sends and receives one buffer for each rank, and uses the spans up. Throws `Failure`.
+  /// Sends and receives as much of one buffer for each rank as needs no waiting, and cuts that off
+  /// the spans. Returns whether they are used up.
+  bool advance(int lane, Buffers sends, Buffers receives);
+  /// The same until they are. Throws `Failure`.
   void exchange(int lane, Buffers sends, Buffers receives, std::chrono::milliseconds timeout);
 
   /// Of the rings that this rank writes or reads.
-  int64_t bytes() const { return static_cast<int64_t>(ring_bytes_) * 2 * kLanes * (size_ - 1); }
+  int64_t bytes() const;
 
   /// From now on, whoever waits for this rank fails.
   void leave();
@@ -55,11 +59,13 @@ class SharedRings {
   Bell& bell(int lane, int rank) const;
   Ring& ring(int lane, int from, int to) const;
   bool pump(int lane, int peer, bool sending, std::span<std::byte>& buffer);
+  bool pump_all(int lane, Buffers sends, Buffers receives);
+  size_t lane_bytes(int lane) const;
   bool is_there(int rank) const;
 
   int rank_;
   int size_;
-  size_t ring_bytes_;
+  std::array<size_t, kLanes> ring_bytes_ = {};
   size_t bells_bytes_;
   size_t total_bytes_;
   std::atomic<bool> left_ = false;

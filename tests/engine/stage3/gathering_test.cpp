@@ -66,6 +66,20 @@ TEST(Trace, OfThreeLayersShowsPrefetchingFromTheSecondStepAndTheLastUnitKept) {
   }
 }
 
+TEST(Trace, HasEachUnitOnceWhereOneIsTooLargeToPrefetch) {
+  const auto model = seeded<Mlp>(0, std::vector<int64_t>{99, 13, 13, 99, 13, 13});
+  std::vector<std::string> gathered;
+  const auto note = [&](const WeightEvent& event) {
+    if (event.action == WeightEvent::Action::gather) gathered.push_back(event.module);
+  };
+  Engine engine = kStage3.engine(
+      model, {"zero_optimization.stage3_param_persistence_threshold=100"}, {.on_weights = note});
+  train(engine, *model, 2);
+  gathered.clear();
+  engine.forward([&] { return model->loss({}); });
+  EXPECT_THAT(gathered, ElementsAre("0.weight", "1", "2.weight", "3.weight", "4"));
+}
+
 TEST(Limits, DecideHowMuchIsWholeAtOnce) {
   const auto peak_layers = [](const std::vector<std::string>& settings) {
     Traced run(8, settings);
