@@ -155,6 +155,7 @@ void Queue::work_through(Lock& lock, uint64_t ticket) {
   ++visits_;
   while (!waiting_.empty()) {
     Job& job = waiting_.front();
+    // A caller that waits for staged work also does the ordinary work before it.
     if (job.ticket > ticket && !job.staged) break;
     lock.unlock();
     const bool done = advance(job, job.ticket <= ticket ? Patience::until_done : Patience::none);
@@ -167,14 +168,15 @@ void Queue::work_through(Lock& lock, uint64_t ticket) {
   if (needs_thread()) wake_.notify_one();
 }
 
-bool Queue::needs_thread() const { return handed_over_ && !busy_ && !waiting_.empty(); }
+bool Queue::needs_thread() const {
+  return !busy_ && (closing_ || (handed_over_ && !waiting_.empty()));
+}
 
 void Queue::serve() {
   Lock lock(mutex_);
   while (!closing_ || !waiting_.empty()) {
     const uint64_t visits = visits_;
-    const bool called =
-        wake_.wait_for(lock, kCallersAbsence, [this] { return closing_ || needs_thread(); });
+    const bool called = wake_.wait_for(lock, kCallersAbsence, [this] { return needs_thread(); });
     if (!called && (busy_ || visits != visits_)) continue;
     work_through(lock, UINT64_MAX);
     if (called) continue;

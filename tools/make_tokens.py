@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import codecs
+import contextlib
 import gzip
 import io
 import json
@@ -27,6 +28,7 @@ from typing import IO, Any, cast
 MAGIC = b"\x89TOKENS\n"
 HEADER = struct.Struct("<8sIIQ")  # The magic, the version, the vocabulary and the count.
 MASK = 1 << 31
+USUAL_PADDING = 1024
 
 PIECE_CHARACTERS = 1 << 18
 CONTEXT_CHARACTERS = 64
@@ -120,6 +122,11 @@ class Encoder:
         if set(self.ids("a")) <= set(self.tokenizer.all_special_ids):
             raise Refusal(f"'{source}' has no vocabulary; {remedy}")
         self.vocab: int = max(self.tokenizer.get_vocab().values()) + 1
+        # tessera tells another tokenizer by its size, and allows only for the usual padding.
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            padded = int(json.loads(Path(source, "config.json").read_bytes())["vocab_size"])
+            if self.vocab + USUAL_PADDING < padded < MASK:
+                self.vocab = padded
         self.mask_prompts = mask_prompts
         bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         self.start = masked([bos]) if self.tokenizer.encode("a")[0] == bos else []

@@ -1,5 +1,7 @@
 #include "zero/communicator.h"
 
+#include <ATen/Parallel.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -189,7 +191,8 @@ void Communicator::add(const Piece& out, bool keep, const std::vector<Addend>& a
     if (keep) sum.terms.push_back({sum.out});
     for (const auto& [piece, factor] : present) sum.terms.push_back({cut(*piece, part), factor});
   }
-  offload::weighted_sum(sums, store_.options().threads);
+  // Staged work shares the caller's team of threads, which restarts whenever its size changes.
+  offload::weighted_sum(sums, channel_.stages() ? at::get_num_threads() : store_.options().threads);
 }
 
 void Communicator::deposit(Unit& unit, Range part, bool keep, std::vector<Addend> addends) {

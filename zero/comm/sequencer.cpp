@@ -139,7 +139,12 @@ void Sequencer::lockstep(const std::string& place, const std::function<void()>& 
 void Sequencer::demand(TaskId id) {
   if (!abandoned_.empty()) throw PeerError(abandoned_);
   if (is_scripted(id)) {
-    while (script_[cursor_] != id) issue(script_[cursor_++], /*wanted=*/false);
+    // What stands before a task that yields may have been put there to be early.
+    const bool yields = tasks_.at(id)->precedence() == Task::Precedence::yields;
+    while (script_[cursor_] != id) {
+      const auto passed = tasks_.find(script_[cursor_]);
+      issue(script_[cursor_++], yields && passed != tasks_.end() && passed->second->due());
+    }
     issue(script_[cursor_++], /*wanted=*/true);
   } else {
     finish_script();

@@ -65,7 +65,7 @@ def make_parser():
     add("--steps", type=count, help="timed steps in each round (default: the job's own)")
     add("--ranks", type=count, help="default: 2, or one for each GPU")
     add("--threads", type=count, help="of each rank (default: 1, or on GPUs a share of the cores)")
-    add("--allocator", choices=ranks.ALLOCATORS, default="default", help="malloc's, for everyone")
+    add("--allocator", choices=ranks.ALLOCATORS, default="retain-huge", help="for everyone")
     add("--device", choices=("cpu", "cuda"), help="default: cuda, if there is a GPU")
     add("--model", type=model_shape, default={}, help="replaces the model of every job")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="for tessera's config")

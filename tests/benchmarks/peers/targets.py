@@ -30,19 +30,25 @@ class Row:
         return "met" if RELATIONS[self.relation](self.ratio.median, self.limit) else "MISSED"
 
 
+def rivals_of(results, mode):
+    """FSDP2 offloads only from a GPU."""
+    on_cpu = results.job.device == "cpu"
+    return [p for p in peers_of(mode) if not (on_cpu and p.startswith("fsdp2") and "offload" in p)]
+
+
 def against(subject, results, own, peer, *bound, figure="total"):
     return Row(subject, f"{peer} / {own}", results.ratio(peer, own, figure), *bound)
 
 
 def against_best(subject, results, own, mode, *bound):
-    rows = [against(subject, results, own, peer, *bound) for peer in peers_of(mode)]
-    return min(rows, key=lambda row: row.ratio.median if row.ratio else float("inf"))
+    """A peer that should have run and has not might have been the best, so then there is no ratio."""
+    rows = [against(subject, results, own, peer, *bound) for peer in rivals_of(results, mode)]
+    return min(rows, key=lambda row: row.ratio.median if row.ratio else 0)
 
 
-def memory_row(results, mode, kind, subject):
-    own = f"tessera-{mode}"
-    peers = [peer for peer in peers_of(mode) if results.runs(peer)]
-    if not peers or not results.runs(own):
+def memory_row(results, own, mode, kind, subject):
+    peers = rivals_of(results, mode)
+    if not all(results.runs(each) for each in (own, *peers)):
         return Row(subject, f"{own} / the leanest peer", None, "<", 1)
     leanest = min(peers, key=lambda peer: results.memory(peer, kind))
     ratio = results.memory(own, kind) / max(results.memory(leanest, kind), 1)
@@ -70,7 +76,8 @@ def training_rows(results):
         kinds = {"device": "Peak GPU memory"}
     for kind, subject in kinds.items():
         for mode in MODES:
-            yield memory_row(results, mode, kind, subject)
+            yield memory_row(results, f"tessera-{mode}", mode, kind, subject)
+            yield memory_row(results, f"tessera-{mode}-gloo", mode, kind, subject)
 
 
 def adamw_rows(results):
