@@ -10,7 +10,7 @@
 namespace tessera::command {
 
 int tune(const Arguments& arguments) {
-  constexpr int kMaxCount = 1'000'000;
+  constexpr int kMostRepeats = 1'000'000;
   tune::Request request;
   tune::RunOptions& run = request.run;
   std::string config_path, output, device, host, nvme;
@@ -47,10 +47,10 @@ int tune(const Arguments& arguments) {
   if (!options.parse(arguments, run.command)) return 0;
 
   require_range("--ranks", run.ranks, 1, kMaxLocalRanks);
-  require_range("--max-trials", request.max_trials, 1, kMaxCount);
-  require_range("--updates", run.updates, 1, kMaxCount);
-  require_range("--timeout", timeout, 1, kMaxCount);
-  require_range("--engine", engine, 0, kMaxCount);
+  require_range("--max-trials", request.max_trials, 1, kMostRepeats);
+  require_range("--updates", run.updates, 1, kMostRepeats);
+  require_range("--timeout", timeout, 1, kMostRepeats);
+  require_range("--engine", engine, 0, kMostRepeats);
   run.timeout = std::chrono::seconds(timeout);
   if (options.given("engine")) run.engine = engine;
   if (options.given("nvme-path") && request.nvme_path.empty())

@@ -24,7 +24,7 @@ at::Tensor plain_attention(const at::Tensor& q, const at::Tensor& k, const at::T
 }
 
 at::Tensor plain_rotation(const at::Tensor& head, double theta, double slowdown) {
-  const at::Tensor turned = head.clone();
+  at::Tensor turned = head.clone();
   const auto x = head.accessor<double, 2>();
   auto y = turned.accessor<double, 2>();
   const int64_t half = head.size(1) / 2;
