@@ -17,6 +17,7 @@
 #include <random>
 
 #include "kernels/copy.h"
+#include "offload/host/limits.h"
 #include "zero/comm/message.h"
 
 namespace tessera::zero {
@@ -28,8 +29,8 @@ constexpr size_t kLineBytes = 64;
 constexpr std::array<size_t, SharedRings::kLanes> kBytesUnderWay = {1 << 20, 8 << 20};
 /// Progress is announced this often, so that the reader copies while the writer does.
 constexpr size_t kStrideBytes = 256 << 10;
-/// A waiting rank yields for this long before it sleeps, since a core that has gone idle is slow to
-/// return. It wakes after each nap to look for deaths.
+/// A waiting rank that has a core to itself yields for this long before it sleeps, since a core
+/// that has gone idle is slow to return. It wakes after each nap to look for deaths.
 constexpr std::chrono::milliseconds kVigil(5);
 constexpr timespec kNap = {0, 100'000'000};
 
@@ -53,8 +54,8 @@ struct alignas(kLineBytes) SharedRings::Bell {
   }
 
   /// Returns at once if it was struck since `heard`. False if a whole nap went by.
-  bool wait(uint32_t heard) {
-    const auto end = std::chrono::steady_clock::now() + kVigil;
+  bool wait(uint32_t heard, std::chrono::milliseconds vigil) {
+    const auto end = std::chrono::steady_clock::now() + vigil;
     while (strokes == heard && std::chrono::steady_clock::now() < end) sched_yield();
     if (strokes != heard) return true;
     sleeping = 1;
@@ -188,6 +189,8 @@ bool SharedRings::advance(int lane, Buffers sends, Buffers receives) {
 void SharedRings::exchange(int lane, Buffers sends, Buffers receives,
                            std::chrono::milliseconds timeout) {
   const auto awaits = [&](int peer) { return !sends[peer].empty() || !receives[peer].empty(); };
+  static const int cores = offload::usable_cores();
+  const auto vigil = size_ <= cores ? kVigil : std::chrono::milliseconds(0);
   auto last_moved = std::chrono::steady_clock::now();
   int gone = -1;
   while (true) {
@@ -201,7 +204,7 @@ void SharedRings::exchange(int lane, Buffers sends, Buffers receives,
     // Only after another look, since a rank may have left behind all that was wanted of it.
     if (!moved && gone >= 0 && awaits(gone)) throw Failure{gone};
     if (moved) last_moved = std::chrono::steady_clock::now();
-    if (moved || bell(lane, rank_).wait(heard)) continue;
+    if (moved || bell(lane, rank_).wait(heard, vigil)) continue;
     for (int peer = 0; peer < size_; ++peer) {
       if (awaits(peer) && (left_ || !is_there(peer))) gone = peer;
     }
