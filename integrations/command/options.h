@@ -39,6 +39,12 @@ class Options {
   po::variables_map values_;
 };
 
+/// An option whose default, which --help shows, is what `value` holds now.
+template <class T>
+po::typed_value<T>* defaulted(T& value, const char* name) {
+  return po::value(&value)->default_value(value)->value_name(name);
+}
+
 /// Throws `UsageError` unless `low <= value <= high`.
 void require_range(std::string_view option, int64_t value, int64_t low, int64_t high);
 

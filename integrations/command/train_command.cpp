@@ -22,9 +22,6 @@ int train(const Arguments& arguments) {
   Options options(
       "Usage: tessera train --data FILE --steps N|--epochs N --output DIR [OPTION...]\n\n"
       "Trains a GPT from scratch, or fine-tunes a Hugging Face model.");
-  const auto defaulted = [](auto& value, const char* name) {
-    return po::value(&value)->default_value(value)->value_name(name);
-  };
   auto add = options.add();
   add("data", po::value(&request.data)->required()->value_name("FILE"),
       "a token file, or for the built-in GPT also text");

@@ -21,9 +21,6 @@ int tune(const Arguments& arguments) {
       "Finds a fast stage, offload, micro-batch and unit size within memory budgets, by short\n"
       "trials of any program that calls Engine::initialize. The global batch stays the same.\n"
       "Budgets are for each rank, and are written as 24GiB or 500MB.");
-  const auto defaulted = [](auto& value, const char* name) {
-    return po::value(&value)->default_value(value)->value_name(name);
-  };
   auto add = options.add();
   add("config", po::value(&config_path)->required()->value_name("FILE"),
       "the config that the program reads");

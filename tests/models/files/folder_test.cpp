@@ -56,10 +56,10 @@ TEST(AModelConfig, RefusesOtherMathsAndWrongValuesByName) {
                                     "attention_dropout=2",
                                     "pad_token_id=11",
                                     "tie_word_embeddings=maybe"}) {
-    EXPECT_THAT(message_of([&] { spec_with({setting}); }),
+    EXPECT_THAT(message_of<UsageError>([&] { spec_with({setting}); }),
                 HasSubstr(setting.substr(0, setting.find('=')) + ": "));
   }
-  EXPECT_THAT(message_of([] { spec_with({"rope_scaling.type=linear"}); }),
+  EXPECT_THAT(message_of<UsageError>([] { spec_with({"rope_scaling.type=linear"}); }),
               HasSubstr("rope_scaling.factor: is missing"));
 }
 
@@ -121,7 +121,7 @@ struct AFolder : ::testing::Test {
   }
 
   std::string refusal() const {
-    return message_of([&] { models::summarize_folder(scratch.path()); });
+    return message_of<UsageError>([&] { models::summarize_folder(scratch.path()); });
   }
   int64_t vocab() const { return models::summarize_folder(scratch.path()).vocab; }
 
@@ -194,7 +194,7 @@ TEST_F(AFolder, WhoseWeightsDoNotFitItsConfigIsRefused) {
 
 TEST_F(AFolder, OfAnotherKindGetsItsRemedy) {
   const auto refusal_of = [](const fs::path& path) {
-    return message_of([&] { models::summarize_folder(path); });
+    return message_of<UsageError>([&] { models::summarize_folder(path); });
   };
   EXPECT_THAT(refusal_of("distilbert/distilgpt2"), HasSubstr("hf download"));
   EXPECT_THAT(refusal_of(scratch.path() / "config.json"), HasSubstr("name the folder"));

@@ -34,8 +34,9 @@ TEST_F(TokenFiles, MaskPromptsAndPadTheLastSequence) {
   tokens.read(1, inputs, targets);
   EXPECT_THAT(inputs, ElementsAre(69999, 9, 0));
   EXPECT_THAT(targets, ElementsAre(-100, 1, -100));
-  EXPECT_THAT(message_of([&] { tokens.read(2, inputs, targets); }), HasSubstr("has 2 sequences"));
-  EXPECT_THAT(message_of([&] { tokens.sequences(0); }), HasSubstr("at least 1"));
+  EXPECT_THAT(message_of<UsageError>([&] { tokens.read(2, inputs, targets); }),
+              HasSubstr("has 2 sequences"));
+  EXPECT_THAT(message_of<UsageError>([&] { tokens.sequences(0); }), HasSubstr("at least 1"));
 }
 
 TEST_F(TokenFiles, MakeEveryTokenButTheFirstATargetOnce) {
@@ -63,7 +64,8 @@ TEST_F(TokenFiles, AreToldFromOtherFiles) {
        {file("TOKENS and more"), file(""), scratch.path(), scratch.path() / "x"}) {
     EXPECT_FALSE(data::is_token_file(other));
   }
-  EXPECT_THAT(message_of([&] { TokenFile{file("Some text")}; }), HasSubstr("make_tokens.py"));
+  EXPECT_THAT(message_of<UsageError>([&] { TokenFile{file("Some text")}; }),
+              HasSubstr("make_tokens.py"));
 }
 
 TEST_F(TokenFiles, ThatAreDamagedAreRefused) {
