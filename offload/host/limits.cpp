@@ -98,8 +98,8 @@ int affinity_cores() {
   return CPU_COUNT_S(sizeof(mask), mask.data());
 }
 
-int64_t status_bytes(std::string_view key) {
-  return keyed_number("/proc/self/status", key).value_or(0) * 1024;
+int64_t status_bytes(const std::string& process, std::string_view key) {
+  return keyed_number(fs::path("/proc") / process / "status", key).value_or(0) * 1024;
 }
 
 }  // namespace
@@ -148,8 +148,10 @@ std::optional<int> numa_node_of_pci(std::string_view bus_id, const fs::path& roo
   return static_cast<int>(*node);
 }
 
-int64_t resident_bytes() { return status_bytes("VmRSS:"); }
+int64_t resident_bytes() { return status_bytes("self", "VmRSS:"); }
 
-int64_t peak_resident_bytes() { return status_bytes("VmHWM:"); }
+int64_t peak_resident_bytes(std::optional<int64_t> process_id) {
+  return status_bytes(process_id ? std::to_string(*process_id) : "self", "VmHWM:");
+}
 
 }  // namespace tessera::offload

@@ -23,8 +23,9 @@ int usable_cores(const std::filesystem::path& root = "/");
 std::optional<int> numa_node_of_pci(std::string_view bus_id,
                                     const std::filesystem::path& root = "/");
 
-/// This process's resident memory: now (VmRSS), and at its highest (VmHWM).
+/// This process's resident memory now (VmRSS).
 int64_t resident_bytes();
-int64_t peak_resident_bytes();
+/// The most that this process, or another, has had resident (VmHWM). 0 once it has ended.
+int64_t peak_resident_bytes(std::optional<int64_t> process_id = {});
 
 }  // namespace tessera::offload

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 #include <sched.h>
 #include <sys/statvfs.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -103,6 +104,8 @@ TEST_F(Limits, ResidentMemoryFollowsUseAndThePeakStays) {
   pages = Pages(0);
   EXPECT_LT(resident_bytes(), during - kBytes * 0.9);
   EXPECT_GT(peak_resident_bytes(), before + kBytes * 0.9);
+  EXPECT_GT(peak_resident_bytes(getpid()), before + kBytes * 0.9);
+  EXPECT_EQ(peak_resident_bytes(INT32_MAX), 0);  // Above every process id.
 }
 
 }  // namespace
