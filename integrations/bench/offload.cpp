@@ -94,6 +94,8 @@ OffloadPlan plan_offload(Config config, int64_t parameters, const std::string& n
     throw UsageError(c10::str("--params must be at most 1e12, not ", parameters));
   }
   if (!config.contains("optimizer.type")) config.set("optimizer.type", "AdamW");
+  // The curves of a made-up model do not belong among those of the user's runs.
+  config.assign("csv_monitor=null").assign("tensorboard=null");
   for (const std::string section : {"offload_optimizer", "offload_param"}) {
     const std::string path = "zero_optimization." + section;
     if (!nvme_path.empty() && config.contains(path)) config.set(path + ".nvme_path", nvme_path);
@@ -114,14 +116,10 @@ OffloadPlan plan_offload(Config config, int64_t parameters, const std::string& n
 int ranks_of_environment() { return World::from_environment().size(); }
 
 std::optional<Json> measure_offload(const OffloadPlan& plan) {
-  try {
-    const World world = World::from_environment();
-    Json report = report_of(world, plan);
-    if (world.rank() != 0) return std::nullopt;
-    return report;
-  } catch (const c10::Error& error) {
-    throw Error(error.what_without_backtrace());
-  }
+  const World world = World::from_environment();
+  Json report = report_of(world, plan);
+  if (world.rank() != 0) return std::nullopt;
+  return report;
 }
 
 }  // namespace tessera::bench

@@ -4,32 +4,17 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdlib>
 #include <fstream>
 
-#include "engine/files/file.h"
 #include "integrations/bench/probes.h"
 #include "integrations/models/gpt.h"
+#include "integrations/scratch_folder.h"
 #include "offload/queue.h"
 #include "offload/timeline.h"
 #include "tessera/deferred.h"
-#include "tessera/error.h"
 
 namespace tessera::bench {
 namespace {
-
-/// An empty folder, removed with what it holds.
-struct ScratchFolder {
-  ScratchFolder() : path(std::filesystem::temp_directory_path() / "tessera-bench-XXXXXX") {
-    if (mkdtemp(path.data()) != nullptr) return;
-    throw FileError("cannot create " + path + "; point TMPDIR at a folder that you can write to");
-  }
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder() { files::remove_tree(path); }
-
-  std::string path;
-};
 
 double trace_clock() {
   const auto now = std::chrono::steady_clock::now().time_since_epoch();
@@ -65,14 +50,14 @@ void read_transfers(const std::filesystem::path& trace, double since, TimedSteps
 /// Both kinds of run are traced, so that they differ in the overlap alone.
 TimedSteps time_steps(const World& world, const OffloadPlan& plan, const Config& config,
                       const LogSink& log) {
-  const ScratchFolder folder;
+  const ScratchFolder folder("tessera-bench");
+  const std::string trace = folder.path() / "trace.json";
   TimedSteps steps;
   double last_began = 0;
   {
     const auto model = build_deferred([&] { return std::make_shared<models::Gpt>(plan.model); });
-    Engine engine =
-        Engine::initialize(model, Config(config).set("tessera.trace", folder.path + "/trace.json"),
-                           {.world = world, .log = log});
+    Engine engine = Engine::initialize(model, Config(config).set("tessera.trace", trace),
+                                       {.world = world, .log = log});
     const at::Tensor rows = at::randint(
         plan.model.vocab, {engine.train_micro_batch_size_per_gpu(), plan.model.positions + 1});
     const auto loss = [&](const at::Tensor& tokens) {
@@ -87,7 +72,7 @@ TimedSteps time_steps(const World& world, const OffloadPlan& plan, const Config&
     });
     steps.memory = engine.memory();
   }
-  read_transfers(*std::filesystem::directory_iterator(folder.path), last_began, steps);
+  read_transfers(*std::filesystem::directory_iterator(folder.path()), last_began, steps);
   return steps;
 }
 

@@ -43,14 +43,17 @@ TEST_F(Bench, ReportsTheDiskTheUpdateAndTheStepOfAllRanksAsJson) {
   EXPECT_TRUE(std::filesystem::is_empty(path(folder)));
 }
 
-TEST_F(Bench, FollowsTheConfigAndSaysWhatItLacks) {
+TEST_F(Bench, FollowsTheConfigWithoutItsMonitorsAndSaysWhatItLacks) {
   write("config.json", R"({"train_batch_size": 2, "gradient_accumulation_steps": 2,
+      "csv_monitor": {"enabled": true, "output_path": "curves"},
+      "tensorboard": {"enabled": true, "output_path": "curves"},
       "zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}})");
   const Outcome outcome = bench({"--config", "config.json", "--params", "50K"});
   ASSERT_EQ(outcome.status, 0) << outcome;
   for (const char* text : {"stage 3", "CPU update", "no GPU", "--nvme-path", "nothing to hide"}) {
     EXPECT_THAT(outcome.out, HasSubstr(text));
   }
+  EXPECT_FALSE(exists(path("curves")));
 }
 
 TEST_F(Bench, RefusesBadInput) {
