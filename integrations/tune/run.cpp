@@ -3,9 +3,7 @@
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdlib>
-#include <cstring>
+#include <array>
 #include <fstream>
 #include <map>
 #include <set>
@@ -17,6 +15,7 @@
 #include "integrations/launch/launch.h"
 #include "integrations/launch/local_ranks.h"
 #include "integrations/launch/signal_watch.h"
+#include "integrations/scratch_folder.h"
 #include "offload/host/limits.h"
 #include "tessera/error.h"
 
@@ -29,28 +28,6 @@ constexpr auto kPollInterval = std::chrono::milliseconds(20);
 constexpr int64_t kOutputBytes = 4000;
 /// A trial is stopped when the machine has only one part in so many left of what it had before.
 constexpr int64_t kReserveParts = 20;
-
-class Scratch {
- public:
-  Scratch() {
-    std::string name =
-        std::filesystem::absolute(std::filesystem::temp_directory_path()) / "tessera-trial-XXXXXX";
-    if (mkdtemp(name.data()) == nullptr) {
-      files::refuse_file(name, std::string("cannot be created: ") + std::strerror(errno),
-                         "point TMPDIR at a writable folder");
-    }
-    path_ = name;
-  }
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() { files::remove_tree(path_); }
-
-  const std::filesystem::path& path() const { return path_; }
-  std::filesystem::path log() const { return path_ / "output"; }
-
- private:
-  std::filesystem::path path_;
-};
 
 std::filesystem::path proc_file(int64_t pid, const char* name) {
   return std::filesystem::path("/proc") / std::to_string(pid) / name;
@@ -88,7 +65,7 @@ class Run {
                {.variables = {{kTrialVariable, scratch_.path()},
                               {kTrialEngineVariable, std::to_string(engine_.value_or(0))},
                               {kTrialOverridesVariable, config::join(overrides, "\n")}},
-                .log_path = scratch_.log()}) {
+                .log_path = log_path()}) {
     // Should the kernel have to kill something after all, let it be the trial.
     for (const auto& entry : ranks_.running())
       std::ofstream(proc_file(entry.second, "oom_score_adj")) << 1000;
@@ -122,7 +99,7 @@ class Run {
 
   void renew_deadline() { deadline_ = Clock::now() + options_.timeout; }
 
-  void take(int engine, int rank, const monitor::TrialPlan& plan) {
+  void take(int engine, int /*rank*/, const monitor::TrialPlan& plan) {
     if (plan.ranks != options_.ranks) {
       throw UsageError("--ranks is " + std::to_string(options_.ranks) +
                        ", but the program's engine has " + std::to_string(plan.ranks) +
@@ -130,7 +107,8 @@ class Run {
     }
     renew_deadline();
     pids_.insert(plan.pid);
-    if (rank != 0) return;
+    // That of any rank will do, and one may fail before rank 0 has reported.
+    if (!planned_.insert(engine).second) return;
     if (!engine_ && plan.model.trained > 0) engine_ = engine;
     if (!on_plan_) return;
     if (std::optional<Outcome> early = on_plan_(engine, engine_ == engine, plan)) {
@@ -197,8 +175,10 @@ class Run {
     over_ = true;
   }
 
+  std::filesystem::path log_path() const { return scratch_.path() / "output"; }
+
   std::string output() const {
-    const files::InputFile file(scratch_.log());
+    const files::InputFile file(log_path());
     const int64_t bytes = std::min(file.size(), kOutputBytes);
     return file.read_text(file.size() - bytes, bytes);
   }
@@ -208,10 +188,11 @@ class Run {
   std::optional<int> engine_;
   const int64_t reserve_bytes_ = offload::available_host_bytes() / kReserveParts;
   Clock::time_point deadline_ = Clock::now() + options_.timeout;
-  Scratch scratch_;
+  ScratchFolder scratch_{"tessera-trial"};
   monitor::TrialReader reader_;
   std::vector<int64_t> applied_;  ///< By rank.
   std::vector<double> rates_;
+  std::set<int> planned_;   ///< The engines whose plan has come.
   std::set<int64_t> pids_;  ///< Of the engines, which a script may have started.
   Outcome outcome_;
   bool over_ = false;

@@ -79,6 +79,27 @@ TEST_F(Tune, TakesAnotherEnginesUpdatesForNoProgress) {
   expect_nothing_left();
 }
 
+TEST_F(Tune, TunesTheFirstEngineThatTrainsOrTheOneItIsGiven) {
+  // The first engine is fastest at stage 3. The second is at stage 1, as stage 0 fails.
+  const auto two_engines = [](const std::string& first, const Words& fates) {
+    Words words = pretending(fates);
+    words.insert(words.begin(), {"env", "FIRST_ENGINE=" + first});
+    return words;
+  };
+  const Words fates = {"crash", "train", "train", "train"};
+  EXPECT_THAT(tune({"--ranks=2"}, two_engines("trained", Words(4, "train"))),
+              ends_with(0, "tuning 500 parameters"));
+  EXPECT_EQ(tuned_stage(), 3);
+  EXPECT_THAT(tune({"--ranks=2", "--engine=1"}, two_engines("trained", fates)),
+              ends_with(0, "engine 1 was tuned"));
+  EXPECT_EQ(tuned_stage(), 1);
+  EXPECT_THAT(tune({"--ranks=2"}, two_engines("frozen", fates)),
+              ends_with(0, "engine 1 was tuned"));
+  EXPECT_THAT(tune({"--ranks=1", "--engine=2"}, two_engines("trained", {"twice"})),
+              ends_with(2, "give --engine a number below 2"));
+  expect_nothing_left();
+}
+
 TEST_F(Tune, CtrlCEndsTheTrialAndShowsWhatIsKnown) {
   const pid_t tuner = begin({"--ranks=2"}, pretending({"train", "hang"}));
   ASSERT_TRUE(eventually([&] { return std::ranges::count(read("pids"), '\n') == 4; }));
