@@ -1,13 +1,10 @@
-#include <boost/program_options.hpp>
-#include <iostream>
+#include "integrations/flags.h"
 
 #include "tessera/error.h"
 #include "tessera/trainer_arguments.h"
 
 namespace tessera {
 namespace {
-
-namespace po = boost::program_options;
 
 /// Leaves `field` alone unless the flag is given, so that what it holds is the default.
 template <class T, class Field>
@@ -46,7 +43,7 @@ void TrainerArguments::add_flags(po::options_description& flags) {
       text_for("FILE", [this](const std::string& path) { config = Config::from_file(path); }),
       "a DeepSpeed config");
   add("set", po::value<std::vector<std::string>>()->value_name("KEY=VALUE")->notifier(append),
-      "override a config key, as in zero_optimization.stage=3; repeatable");
+      kSetFlagHelp);
   add("output", stored_in<std::string>(output, "DIR"), "the folder for metrics and checkpoints");
   add("steps", count(steps), "train until this step");
   add("epochs", count(epochs), "train until the data has been seen this often");
@@ -71,25 +68,14 @@ void TrainerArguments::add_flags(po::options_description& flags) {
 }
 
 bool TrainerArguments::parse(int argc, const char* const* argv) {
-  po::options_description flags("Options", 100);
-  flags.add_options()("help,h", "print this help");
+  po::options_description flags = flags_with_help("Options");
   add_flags(flags);
-  // An abbreviation that works today would break when a later flag shares it.
-  const int style = po::command_line_style::default_style & ~po::command_line_style::allow_guessing;
-  const po::positional_options_description none;
   try {
     po::variables_map values;
-    po::command_line_parser parser(argc, argv);
-    po::store(parser.options(flags).positional(none).style(style).run(), values);
-    if (values.count("help") != 0) {
-      std::cout << flags;
-      return false;
-    }
-    po::notify(values);
+    return parse_flags(po::command_line_parser(argc, argv), flags, /*positional=*/{}, values);
   } catch (const po::error& error) {
     throw UsageError(std::string(error.what()) + "; see --help");
   }
-  return true;
 }
 
 }  // namespace tessera

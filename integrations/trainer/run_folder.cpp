@@ -76,7 +76,9 @@ RunFolder::RunFolder(std::filesystem::path path, bool resume)
         " holds an earlier run; add --resume to go on with it, or give another --output");
   }
   std::error_code ignored;
-  if (std::filesystem::exists(checkpoints() / "latest", ignored)) resume_tag_.clear();
+  const bool has_latest = std::filesystem::exists(checkpoints() / "latest", ignored);
+  resumes_ = resume && (has_latest || !resume_tag_.empty());
+  if (has_latest) resume_tag_.clear();
 }
 
 bool RunFolder::create() const {
@@ -110,6 +112,12 @@ void RunFolder::describe(Config config, const TrainerArguments& arguments) const
   add("warmup_steps", arguments.warmup_steps);
   rest.set("seed", arguments.seed).set("shuffle", arguments.shuffle);
   save("arguments.json", rest.set("drop_last", arguments.drop_last));
+}
+
+void require_saved(const Config& saved, const std::string& path, int64_t value) {
+  if (saved.get(path, value) == value) return;
+  throw UsageError(c10::str("the saved run had ", path.substr(path.rfind('.') + 1), " ",
+                            saved.get<int64_t>(path), "; resume with the same"));
 }
 
 }  // namespace tessera::trainer

@@ -39,6 +39,8 @@ class RunFolder {
   std::filesystem::path checkpoints() const { return path_ / "checkpoints"; }
   std::filesystem::path metrics() const { return path_ / "metrics.jsonl"; }
   std::filesystem::path evaluations() const { return path_ / "eval.jsonl"; }
+  /// Whether the run is to be resumed, and has a checkpoint for that.
+  bool resumes() const { return resumes_; }
   /// Empty, unless there are checkpoints and no file `latest`.
   const std::string& resume_tag() const { return resume_tag_; }
 
@@ -50,6 +52,10 @@ class RunFolder {
  private:
   std::filesystem::path path_;
   std::string resume_tag_;
+  bool resumes_ = false;
 };
+
+/// Throws `UsageError` if a checkpoint's client state has another value at `path`.
+void require_saved(const Config& saved, const std::string& path, int64_t value);
 
 }  // namespace tessera::trainer

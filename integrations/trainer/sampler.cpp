@@ -54,7 +54,8 @@ struct DistributedSampler::State {
 
   size_t sample_at(int64_t place) const {
     if (!options.shuffle) return place;
-    return permute(place, size, scramble(scramble(options.seed + 1) + cursor.epoch));
+    const uint64_t key = scramble(static_cast<uint64_t>(options.seed) + 1);
+    return permute(place, size, scramble(key + cursor.epoch));
   }
 
   void seek(Position to) {

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "engine/config/resolve.h"
+#include "integrations/flags.h"
 #include "tessera/error.h"
 
 namespace tessera::trainer {
@@ -48,9 +49,7 @@ std::string shown(const T& value) {
 
 void check_arguments(const TrainerArguments& given) {
   const auto count = [](const std::string& flag, std::optional<int64_t> value, int64_t least) {
-    if (!value || (*value >= least && *value <= kMaxCount)) return;
-    throw UsageError(flag + " must be from " + shown(least) + " to " + shown(kMaxCount) + ", not " +
-                     shown(*value));
+    if (value) require_range(flag, *value, least, kMaxCount);
   };
   count("--steps", given.steps, 1);
   count("--epochs", given.epochs, 1);

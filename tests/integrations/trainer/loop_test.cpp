@@ -161,11 +161,17 @@ TEST(Loop, AFailureOnOneRankReachesAllAndTheStepCanBeRepeated) {
 }
 
 // F41
-TEST(Loop, RanksThatBringDifferentDataAreTold) {
+TEST(Loop, RanksThatBringDifferentDataOrArgumentsAreTold) {
   SKIP_UNLESS(world_size() > 1);
   Lesson lesson(rank() == 0 ? 20 : 16);
   EXPECT_THAT(refusal<PeerError>([&] { Trainer(lesson.model, {}, lesson.options()); }),
               AllOf(HasSubstr("rank 0 has 20 training"), HasSubstr("rank 1 has 16")));
+  Lesson alike(20);
+  for (const TrainerArguments& own : {TrainerArguments{.drop_last = rank() == 0},
+                                      TrainerArguments{.eval_batch_size = 1 + rank()}}) {
+    EXPECT_THAT(refusal<PeerError>([&] { Trainer(alike.model, own, alike.options()); }),
+                HasSubstr("the same arguments"));
+  }
 }
 
 TEST(Evaluation, CountsEachSampleOnceAndRestoresEachModulesMode) {
@@ -237,11 +243,13 @@ struct OwnTrainer : Trainer {
     });
   }
   SchedulerSource create_scheduler(torch::optim::Optimizer& optimizer) override {
+    if (std::exchange(fails_once, false)) throw std::runtime_error("no schedule yet");
     created += "scheduler";
     return std::make_shared<torch::optim::StepLR>(optimizer, 1, 0.5);
   }
 
   std::string created;
+  bool fails_once = false;
 };
 
 void expect_ownership(const Mode& mode, bool own_optimizer, bool own_scheduler) {
@@ -275,6 +283,15 @@ TEST(Overrides, AreCalledOnlyWhereTheConfigHasNoSuchSection) {
         expect_ownership(mode, own_optimizer, own_scheduler);
     }
   });
+}
+
+TEST(Overrides, ASchedulerThatFailedIsAskedForAgain) {
+  Lesson lesson(99);
+  OwnTrainer trainer(lesson.model, {.steps = 2, .learning_rate = 0.01}, lesson.options());
+  trainer.fails_once = true;
+  EXPECT_THAT(refusal<std::runtime_error>([&] { trainer.train(); }), HasSubstr("no schedule yet"));
+  trainer.train();
+  EXPECT_EQ(trainer.created, "optimizer scheduler");
 }
 
 TEST(Overrides, DefaultToAdamWWithAWarmUp) {

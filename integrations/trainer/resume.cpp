@@ -1,0 +1,88 @@
+// What a Trainer keeps in a checkpoint, and how it goes on from one.
+
+#include "engine/trial.h"
+#include "integrations/trainer/run.h"
+#include "tessera/error.h"
+
+namespace tessera {
+
+void Trainer::Run::begin() {
+  if (begun) return;
+  initialize();
+  if (arguments.resume) {
+    resumed = engine->load_checkpoint(folder->checkpoints(), {.tag = folder->resume_tag()});
+  }
+  if (resumed && sampler) {
+    restore_hyperparameters(resumed->client_state);
+    restore_position(resumed->client_state);
+  }
+  saved_step = engine->global_steps();
+  if (writes()) trainer::JsonLines::cut(folder->evaluations(), resumed ? saved_step : -1);
+  begun = true;
+}
+
+void Trainer::Run::restore_hyperparameters(const Config& saved) {
+  const auto restore = [&](const char* flag, const char* key, auto field) {
+    if (!saved.contains(key)) return;
+    const double value = saved.get<double>(key);
+    if ((asked.*field).value_or(value) != value) {
+      throw UsageError(c10::str("the saved run had ", flag, " ", value, ", which resuming keeps; ",
+                                "give the same, or start a new run from its weights"));
+    }
+    arguments.*field = value;
+  };
+  restore("--learning-rate", "trainer.learning_rate", &TrainerArguments::learning_rate);
+  restore("--weight-decay", "trainer.weight_decay", &TrainerArguments::weight_decay);
+}
+
+Config Trainer::Run::config_in_force() const {
+  Config config = engine->config();
+  if (arguments.learning_rate != settled.learning_rate && config.contains("optimizer")) {
+    config.set("optimizer.params.lr", *arguments.learning_rate);
+  }
+  if (arguments.weight_decay != settled.weight_decay && config.contains("optimizer")) {
+    config.set("optimizer.params.weight_decay", *arguments.weight_decay);
+  }
+  return config;
+}
+
+void Trainer::Run::restore_position(const Config& saved) {
+  const auto size = static_cast<int64_t>(options.training->size());
+  if (!saved.contains("trainer.epoch")) {  // Saved by a loop of the user's own.
+    position = {engine->global_samples() / size, engine->global_samples() % size};
+    return;
+  }
+  trainer::require_saved(saved, "trainer.seed", arguments.seed);
+  position = {saved.get<int64_t>("trainer.epoch"), saved.get<int64_t>("trainer.samples")};
+  if (saved.get<int64_t>("trainer.size") == size &&
+      saved.get<bool>("trainer.shuffle") == arguments.shuffle) {
+    return;
+  }
+  log(LogLevel::notice, "the saved run had other data, or another order; its epoch starts afresh");
+  position.samples = 0;
+}
+
+std::filesystem::path Trainer::Run::save() {
+  if (in_trial()) return {};
+  if (!folder) throw UsageError("Trainer::save: there is no folder to save in; give --output");
+  begin();
+  Config state = options.client_state;
+  if (sampler) {
+    state.set("trainer.epoch", position.epoch)
+        .set("trainer.samples", position.samples)
+        .set("trainer.size", options.training->size())
+        .set("trainer.seed", arguments.seed)
+        .set("trainer.shuffle", arguments.shuffle)
+        .set("trainer.learning_rate", *arguments.learning_rate)
+        .set("trainer.weight_decay", *arguments.weight_decay);
+  }
+  std::filesystem::path path = engine->save_checkpoint(
+      folder->checkpoints(), {.client_state = state,
+                              .keep_last = static_cast<int>(arguments.keep_last),
+                              .asynchronous = true});
+  saved_step = engine->global_steps();
+  tell(&TrainerCallback::on_save, path);
+  return path;
+}
+
+}  // namespace tessera
