@@ -4,7 +4,7 @@
 #include <torch/torch.h>
 
 #include <cstdio>
-#include <filesystem>
+#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -53,10 +53,8 @@ class Job {
 };
 
 /// Runs this program again as `ranks` ranks with these arguments. False if any missed a target.
-inline bool run_ranks(int ranks, std::vector<std::string> arguments) {
-  arguments.insert(arguments.begin(), std::filesystem::read_symlink("/proc/self/exe"));
-  std::fflush(stdout);
-  return launch(ranks, arguments) == 0;
+inline bool run_ranks(int ranks, const std::vector<std::string>& arguments) {
+  return launch_self(ranks, arguments) == 0;
 }
 
 inline bool is_rank() { return std::getenv("RANK") != nullptr; }
