@@ -1,12 +1,12 @@
-#include <cstdlib>
-#include <filesystem>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "engine/config/check.h"
+#include "engine/environment.h"
 #include "integrations/bench/offload.h"
 #include "integrations/command/commands.h"
 #include "integrations/command/options.h"
+#include "integrations/command/relaunch.h"
 #include "integrations/launch/launch.h"
 #include "tessera/error.h"
 
@@ -48,22 +48,18 @@ int bench(const Arguments& arguments) {
                                           : bench::default_config(!nvme_path.empty());
   for (const std::string& assignment : assignments) config.assign(assignment);
 
-  if (ranks > 1 && std::getenv("RANK") == nullptr) {
-    if (options.given("config") && !std::filesystem::is_regular_file(config_path)) {
-      throw UsageError("every rank reads --config, so it must be a file, not a pipe");
-    }
-    bench::plan_offload(config, parameters, nvme_path, ranks);  // Refuses once, not once per rank.
-    Arguments command = {"bench"};
-    command.insert(command.end(), arguments.begin(), arguments.end());
-    return launch_self(ranks, command);
+  const auto plan = [&](int size) {
+    return bench::plan_offload(config, parameters, nvme_path, size);
+  };
+  if (ranks > 1 && !is_launched_as_one_of(ranks)) {
+    return relaunch("bench", arguments, options, ranks, [&] { plan(ranks); });
   }
   const int started = bench::ranks_of_environment();
   if (options.given("ranks") && ranks != started) {
     throw UsageError("--ranks is " + std::to_string(ranks) + ", but a launcher has started " +
                      std::to_string(started) + "; leave --ranks out");
   }
-  const auto report =
-      bench::measure_offload(bench::plan_offload(config, parameters, nvme_path, started));
+  const auto report = bench::measure_offload(plan(started));
   if (!report) return 0;
   constexpr auto kReplace = nlohmann::json::error_handler_t::replace;  // A path may be any bytes.
   std::cout << (json ? report->dump(2, ' ', false, kReplace) + '\n'

@@ -37,7 +37,9 @@ int check(const Arguments& arguments) {
     request.ranks = ranks;
   }
   if (options.given("params")) request.parameters = config::parse_parameter_count(count);
-  const config::Checked checked = config::check(load_config(path, assignments), request);
+  Config config = Config::from_file(path);
+  for (const std::string& assignment : assignments) config.assign(assignment);
+  const config::Checked checked = config::check(config, request);
 
   for (const auto& [level, text] : checked.resolved.remarks) {
     std::cerr << "tessera: " << (level == LogLevel::warning ? "warning: " : "notice: ") << text

@@ -1,3 +1,5 @@
+#include <c10/util/Exception.h>
+
 #include <algorithm>
 #include <array>
 #include <boost/program_options/errors.hpp>
@@ -59,6 +61,8 @@ int dispatch(const Arguments& arguments) {
     return command->run({arguments.begin() + 1, arguments.end()});
   } catch (const boost::program_options::error& error) {
     throw UsageError(std::string(error.what()) + "; see `tessera " + name + " --help`");
+  } catch (const c10::Error& error) {
+    throw Error(error.what_without_backtrace());
   }
 }
 

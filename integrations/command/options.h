@@ -1,18 +1,14 @@
 #pragma once
 
 #include <boost/program_options.hpp>
-#include <cstdint>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "integrations/command/commands.h"
-#include "tessera/config.h"
+#include "integrations/flags.h"
 
 // What the subcommands share in reading their arguments.
 namespace tessera::command {
-
-namespace po = boost::program_options;
 
 class Options {
  public:
@@ -44,11 +40,5 @@ template <class T>
 po::typed_value<T>* defaulted(T& value, const char* name) {
   return po::value(&value)->default_value(value)->value_name(name);
 }
-
-/// Throws `UsageError` unless `low <= value <= high`.
-void require_range(std::string_view option, int64_t value, int64_t low, int64_t high);
-
-/// The file with each --set applied.
-Config load_config(const std::string& path, const std::vector<std::string>& assignments);
 
 }  // namespace tessera::command

@@ -1,22 +1,16 @@
-#include <filesystem>
 #include <iostream>
-#include <limits>
 
 #include "engine/environment.h"
 #include "integrations/command/commands.h"
 #include "integrations/command/options.h"
+#include "integrations/command/relaunch.h"
 #include "integrations/launch/launch.h"
 #include "integrations/train/train.h"
-#include "tessera/error.h"
 
 namespace tessera::command {
-namespace {
-
-constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
-
-}  // namespace
 
 int train(const Arguments& arguments) {
+  constexpr int64_t kMostTimeoutSeconds = 1'000'000;
   training::Request request;
   int ranks = 0;
   Options options(
@@ -32,6 +26,8 @@ int train(const Arguments& arguments) {
   add("seq-len", defaulted(request.seq_len, "N"), "tokens per sequence");
   add("ranks", po::value(&ranks)->value_name("N"),
       "processes to start on this machine; by default one, or those of the launcher");
+  add("timeout", defaulted(request.timeout_seconds, "SECONDS"),
+      "how long a rank waits for another before the run fails");
   add("no-dropout", po::bool_switch(&request.no_dropout), "turn the model's dropout off");
   add("export", po::bool_switch(&request.exports),
       "write the built-in GPT too as a Hugging Face folder");
@@ -43,7 +39,8 @@ int train(const Arguments& arguments) {
   if (!options.given("steps") && !options.given("epochs")) {
     throw po::error("give --steps or --epochs");
   }
-  require_range("--sample", request.sample_bytes, 0, kMaxCount);
+  require_range("--timeout", request.timeout_seconds, 1, kMostTimeoutSeconds);
+  require_range("--sample", request.sample_bytes, 0);
   if (options.given("ranks")) require_range("--ranks", ranks, 1, kMaxLocalRanks);
 
   if (!options.given("ranks") || is_launched_as_one_of(ranks)) {
@@ -55,17 +52,11 @@ int train(const Arguments& arguments) {
                  "run of the launcher's "
               << tasks << " tasks\n";
   }
-  if (ranks == 1) {
-    training::run(request, training::Ranks::single_process);
-  } else {
-    if (options.given("config") && !std::filesystem::is_regular_file(options.text("config"))) {
-      throw UsageError("every rank reads --config, so it must be a file, not a pipe");
-    }
-    training::rehearse(request, ranks);  // Refuses once, not once per rank.
-    Arguments again = {"train"};
-    again.insert(again.end(), arguments.begin(), arguments.end());
-    return launch_self(ranks, again);
+  if (ranks > 1) {
+    return relaunch("train", arguments, options, ranks,
+                    [&] { training::rehearse(request, ranks); });
   }
+  training::run(request, training::Ranks::single_process);
   return 0;
 }
 

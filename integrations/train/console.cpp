@@ -3,13 +3,14 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <boost/format.hpp>
 #include <boost/locale/utf.hpp>
 #include <cmath>
 #include <iostream>
 #include <sstream>
 #include <utility>
+
+#include "offload/memory_names.h"
 
 namespace tessera::training {
 namespace {
@@ -66,7 +67,6 @@ void Progress::say(const std::string& line) {
 }
 
 std::string memory_table(std::span<const RankMemory> ranks) {
-  constexpr std::array<const char*, kMemoryTiers> kTiers = {"device", "host", "nvme"};
   std::ostringstream table;
   table << "Peak memory in MiB (RSS is the whole process, with LibTorch and activations):\n"
            "rank tier      weights  gradients    masters  optimizer   gathered    buffers        "
@@ -77,7 +77,7 @@ std::string memory_table(std::span<const RankMemory> ranks) {
       const bool host = static_cast<MemoryTier>(tier) == MemoryTier::host;
       const auto used = [&](const auto& kind) { return kind[tier].peak_bytes > 0; };
       if (!host && std::none_of(use.begin(), use.end(), used)) continue;
-      table << boost::format("%4d %-6s") % rank % kTiers[tier];
+      table << boost::format("%4d %-6s") % rank % offload::kTierNames.at(tier);
       for (const auto& kind : use) table << mebibytes(kind[tier].peak_bytes);
       if (host) table << mebibytes(ranks[rank].peak_rss_bytes);
       table << '\n';

@@ -6,6 +6,7 @@
 #include "engine/config/resolve.h"
 #include "engine/trial.h"
 #include "integrations/models/folder.h"
+#include "integrations/trainer/run_folder.h"
 #include "integrations/trainer/settle.h"
 #include "tessera/error.h"
 
@@ -15,6 +16,8 @@ namespace {
 /// The Trainer's default is for training from scratch, and would wreck what a model has learned.
 constexpr double kFineTuningRate = 5e-5;
 
+bool is_built_in(const std::string& model) { return model == "gpt" || model.starts_with("gpt:"); }
+
 CorpusNeeds needs_of(const Request& request, const std::optional<models::GptSpec>& gpt) {
   if (gpt) return {.length = request.seq_len, .vocab = gpt->vocab};
   const models::FolderSummary folder = models::summarize_folder(request.model);
@@ -23,26 +26,31 @@ CorpusNeeds needs_of(const Request& request, const std::optional<models::GptSpec
                      "; this model takes a sequence length from 1 to " +
                      std::to_string(folder.positions));
   }
-  models::protect_source(request.model, request.arguments.output / "model");
+  models::protect_source(request.model, model_folder(request));
   return {.length = request.seq_len, .vocab = folder.vocab, .tokenizer = request.model};
 }
 
 void protect_earlier_export(const Request& request) {
-  if (!writes_model(request) || request.arguments.resume) return;
-  const std::filesystem::path folder = request.arguments.output / "model";
+  const TrainerArguments& arguments = request.arguments;
+  if (!writes_model(request) || trainer::RunFolder(arguments.output, arguments.resume).resumes()) {
+    return;
+  }
+  const std::filesystem::path folder = model_folder(request);
   if (std::error_code ignored; !std::filesystem::exists(folder / "model.safetensors", ignored))
     return;
   throw UsageError(folder.string() +
-                   " holds the model of an earlier run; give another --output, move it away, or "
-                   "add --resume to go on from that run's checkpoint");
+                   " holds the model of an earlier run, which left no checkpoint to resume; give "
+                   "another --output, or move it away");
 }
 
 }  // namespace
 
-bool is_built_in(const std::string& model) { return model == "gpt" || model.starts_with("gpt:"); }
-
 bool writes_model(const Request& request) {
   return (request.exports || !is_built_in(request.model)) && !in_trial();
+}
+
+std::filesystem::path model_folder(const Request& request) {
+  return request.arguments.output / "model";
 }
 
 Plan make_plan(const Request& request, int ranks) {

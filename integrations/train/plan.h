@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 
@@ -24,6 +25,7 @@ struct Request {
   int64_t sample_bytes = 0;
   bool no_dropout = false;
   bool exports = false;
+  int64_t timeout_seconds = 600;
 };
 
 /// A request, checked and completed.
@@ -37,11 +39,9 @@ struct Plan {
   bool draws = false;
 };
 
-/// Whether --model names the built-in GPT, and not a folder.
-bool is_built_in(const std::string& model);
-
-/// Whether the run ends with an export to `model` in the output folder.
+/// Whether the run ends with an export to `model_folder`.
 bool writes_model(const Request& request);
+std::filesystem::path model_folder(const Request& request);
 
 /// Throws `ConfigError` or `UsageError` for whatever can be refused without a model.
 Plan make_plan(const Request& request, int ranks);

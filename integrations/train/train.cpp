@@ -4,6 +4,7 @@
 #include <torch/torch.h>
 
 #include <atomic>
+#include <chrono>
 #include <cmath>
 #include <csignal>
 #include <iostream>
@@ -15,7 +16,6 @@
 #include "integrations/trainer/run_folder.h"
 #include "offload/host/limits.h"
 #include "tessera/deferred.h"
-#include "tessera/error.h"
 #include "tessera/language_model.h"
 #include "tessera/trainer.h"
 
@@ -38,22 +38,39 @@ std::shared_ptr<LanguageModel> build_model(const Request& request, const Plan& p
   return build_deferred([&] { return std::make_shared<models::Gpt>(*plan.gpt, recompute); });
 }
 
-/// What a checkpoint's shapes do not tell.
-Config identity(const Plan& plan) {
-  return Config()
-      .set("seed", plan.arguments.seed)
-      .set("heads", plan.gpt ? plan.gpt->heads : 0)
-      .set("data_bytes", plan.data.size());
-}
+/// Saves what a checkpoint's shapes do not tell, and compares a resumed run with it.
+class SameRunCheck : public TrainerCallback {
+ public:
+  explicit SameRunCheck(const Plan& plan)
+      : heads_(plan.gpt ? plan.gpt->heads : 0), data_size_(plan.data.size()) {}
 
-/// Checks a resumed run against this one, and on rank 0 shows how training goes.
+  Config client_state() const {
+    return Config().set("heads", heads_).set("data_bytes", data_size_);
+  }
+
+  void on_train_begin(Trainer& trainer) override {
+    if (!trainer.resumed()) return;
+    const Config& saved = trainer.resumed()->client_state;
+    trainer::require_saved(saved, "heads", heads_);
+    // Checkpoints from before the Trainer, which checks the seed, have it here.
+    trainer::require_saved(saved, "seed", trainer.arguments().seed);
+    if (saved.get("data_bytes", data_size_) != data_size_ && trainer.engine().rank() == 0) {
+      std::cerr << "tessera: notice: the saved run learned from data of another size\n";
+    }
+  }
+
+ private:
+  int64_t heads_;
+  int64_t data_size_;
+};
+
+/// On rank 0, shows how training goes.
 class Reporter : public TrainerCallback {
  public:
   Reporter(const Request& request, const Plan& plan) : request_(request), plan_(plan) {}
 
   void on_train_begin(Trainer& trainer) override {
     const Engine& engine = trainer.engine();
-    if (trainer.resumed()) compare(trainer.resumed()->client_state, engine.rank());
     if (engine.rank() != 0) return;
     if (trainer.resumed()) std::cout << "Resuming after step " << engine.global_steps() << '\n';
     int64_t parameters = 0;
@@ -80,21 +97,6 @@ class Reporter : public TrainerCallback {
   void on_train_end(Trainer& /*trainer*/) override { progress_.reset(); }
 
  private:
-  void compare(const Config& saved, int rank) const {
-    const Config own = identity(plan_);
-    const auto differs = [&](const char* key) {
-      return saved.get(key, own.get<int64_t>(key)) != own.get<int64_t>(key);
-    };
-    for (const char* key : {"seed", "heads"}) {
-      if (!differs(key)) continue;
-      throw UsageError(c10::str("the saved run had ", key, " ", saved.get<int64_t>(key),
-                                "; resume with the same"));
-    }
-    if (differs("data_bytes") && rank == 0) {
-      std::cerr << "tessera: notice: the saved run learned from data of another size\n";
-    }
-  }
-
   const Request& request_;
   const Plan& plan_;
   std::optional<Progress> progress_;
@@ -109,13 +111,16 @@ class Run {
         model_(build_model(request, plan_)),
         trainer_(model_, plan_.arguments, options(world)) {}
 
-  /// False if SIGTERM has ended it early.
-  bool train() {
-    trainer_.engine();
+  /// False if SIGTERM has ended it early. One that comes after the last step lets the export
+  /// finish, since there may be no checkpoint.
+  bool train_and_export() {
+    trainer_.engine();  // Until it stands, SIGTERM has nothing to save.
     stopped_by_sigterm = &trainer_;
     std::signal(SIGTERM, [](int /*number*/) { stopped_by_sigterm.load()->stop(); });
     const auto restore = c10::make_scope_exit([] { std::signal(SIGTERM, SIG_DFL); });
-    return trainer_.train();
+    if (!trainer_.train()) return false;
+    if (writes_model(request_)) save_pretrained(engine(), model_folder(request_));
+    return true;
   }
 
   Engine& engine() { return trainer_.engine(); }
@@ -162,10 +167,11 @@ class Run {
       const auto index = static_cast<int64_t>(sample) % engine().train_batch_size();
       plan_.data.draw(plan_.arguments.seed, engine().global_steps() + 1, index, spans...);
     };
+    const auto same_run = std::make_shared<SameRunCheck>(plan_);
     TrainerOptions result{.training = plan_.draws ? task(kEndless, draw) : in_order(plan_.data),
-                          .callbacks = {std::make_shared<Reporter>(request_, plan_)},
+                          .callbacks = {same_run, std::make_shared<Reporter>(request_, plan_)},
                           .engine = {.world = world},
-                          .client_state = identity(plan_),
+                          .client_state = same_run->client_state(),
                           .save_at_end = false};
     if (plan_.eval_data) result.evaluation = in_order(*plan_.eval_data);
     return result;
@@ -195,29 +201,6 @@ class Run {
   Trainer trainer_;
 };
 
-void run_in(const World& world, const Request& request) {
-  // The weights are rank 0's. The other ranks' seeds give each its own dropout.
-  torch::manual_seed(static_cast<uint64_t>(request.arguments.seed) +
-                     (uint64_t{0x9e3779b9} * world.rank()));
-  Run run(request, world);
-  if (!run.train()) {
-    if (world.rank() != 0) return;
-    std::cout << "Stopped and saved after step " << run.engine().global_steps()
-              << "; go on with --resume" << std::endl;
-    return;
-  }
-  const std::filesystem::path& output = request.arguments.output;
-  const bool exports = writes_model(request);
-  if (exports) save_pretrained(run.engine(), output / "model");
-  const std::string sample = run.generate(request.sample_bytes);
-  const std::vector<RankMemory> memory = run.memory_of_ranks();
-  if (world.rank() != 0) return;
-  if (!sample.empty()) std::cout << "\nSample:\n" << printable(sample) << '\n';
-  std::cout << '\n' << memory_table(memory) << '\n';
-  if (exports) std::cout << "Model: " << (output / "model").string() << '\n';
-  std::cout << "Metrics: " << (output / "metrics.jsonl").string() << std::endl;
-}
-
 }  // namespace
 
 void rehearse(const Request& request, int ranks) {
@@ -226,12 +209,26 @@ void rehearse(const Request& request, int ranks) {
 }
 
 void run(const Request& request, Ranks ranks) {
-  try {
-    run_in(ranks == Ranks::single_process ? World::single_process() : World::from_environment(),
-           request);
-  } catch (const c10::Error& error) {
-    throw Error(error.what_without_backtrace());
+  const WorldOptions options{.timeout = std::chrono::seconds(request.timeout_seconds)};
+  const World world =
+      ranks == Ranks::single_process ? World::single_process() : World::from_environment(options);
+  // The weights are rank 0's. The other ranks' seeds give each its own dropout.
+  torch::manual_seed(static_cast<uint64_t>(request.arguments.seed) +
+                     (uint64_t{0x9e3779b9} * world.rank()));
+  Run run(request, world);
+  if (!run.train_and_export()) {
+    if (world.rank() != 0) return;
+    std::cout << "Stopped and saved after step " << run.engine().global_steps()
+              << "; go on with --resume" << std::endl;
+    return;
   }
+  const std::string sample = run.generate(request.sample_bytes);
+  const std::vector<RankMemory> memory = run.memory_of_ranks();
+  if (world.rank() != 0) return;
+  if (!sample.empty()) std::cout << "\nSample:\n" << printable(sample) << '\n';
+  std::cout << '\n' << memory_table(memory) << '\n';
+  if (writes_model(request)) std::cout << "Model: " << model_folder(request).string() << '\n';
+  std::cout << "Metrics: " << (request.arguments.output / "metrics.jsonl").string() << std::endl;
 }
 
 }  // namespace tessera::training

@@ -227,6 +227,7 @@ TEST_F(Train, RefusesBadInputOnceAndWritesNothing) {
       {{{"model", "gpt:vocab=100"}}, "vocab is 100"},
       {{{"seq-len", "0"}}, "sequence length"},
       {{{"steps", "0"}}, "--steps must be from 1"},
+      {{{"timeout", "0"}}, "--timeout must be from 1"},
       {{{"steps", "many"}}, "'many'"},
       {{{"output", "text.txt/out"}}, "cannot write text.txt/out"}};
   for (auto [options, message] : cases) {
@@ -254,7 +255,7 @@ TEST_F(Train, ResumesOnOtherRanksWithEachStepOnceInItsMetrics) {
   write("out/checkpoints/latest", "global_step2\r\n");
   write("out/metrics.jsonl", read("out/metrics.jsonl") + "{\"step\":5,\"lo");
   Words words = arguments({{"steps", "7"}, {"ranks", "3"}}, {"zero_optimization.stage=1"});
-  words.emplace_back("--resume");
+  words.insert(words.end(), {"--resume", "--export"});
   EXPECT_THAT(run(words).out, HasSubstr("Resuming after step 2"));
   EXPECT_THAT(column("step"), ElementsAre(1, 2, 3, 4, 5, 6, 7));
   EXPECT_THAT(column("loss"), Pointwise(DoubleNear(1e-5), unbroken));
@@ -262,6 +263,39 @@ TEST_F(Train, ResumesOnOtherRanksWithEachStepOnceInItsMetrics) {
   EXPECT_THAT(run(words).out, HasSubstr("Resuming after step 4"));
   words.insert(words.end(), {"--seed", "5"});
   EXPECT_EQ(run(words).status, 2);
+}
+
+// Earlier releases wrote these folders, with the arguments below and --steps 3 --save-every 3.
+// Never write them anew: they stand for the runs that users have.
+TEST_F(Train, ResumesTheRunsOfEarlierReleasesAsIfUnbroken) {
+  std::string squares = "0";
+  for (int i = 1; i < 40; ++i) squares.append(" ").append(std::to_string(i * i));
+  write("text.txt", squares);
+  const Words assignments = {"train_batch_size=4", "optimizer.params.lr=1e-2"};
+  const std::map<std::string, Changes> runs = {{"before_trainer", {}},
+                                               {"shuffled_epochs", {{"epochs", "2"}}}};
+  for (auto [name, options] : runs) {
+    SCOPED_TRACE(name);
+    options.insert({{"model", "gpt:layers=1,width=4,heads=2,vocab=58"},
+                    {"seq-len", "4"},
+                    {"seed", "7"},
+                    {"steps", "12"}});
+    train(options, assignments);
+    const std::vector<double> unbroken = column("loss");
+    remove_all(path("out"));
+    copy(std::filesystem::path(SAVED_RUNS) / name, path("out"),
+         std::filesystem::copy_options::recursive);
+    const auto resume = [&](const Changes& changes) {
+      Words words = arguments(changes, assignments);
+      words.emplace_back("--resume");
+      return run(words);
+    };
+    EXPECT_THAT(resume(options).out, HasSubstr("Resuming after step 3"));
+    EXPECT_THAT(column("loss"), Pointwise(DoubleNear(1e-5), unbroken));
+    options["seed"] = "8";
+    EXPECT_THAT(resume(options), ends_with(2, "had seed 7"));
+    remove_all(path("out"));
+  }
 }
 
 TEST_F(Train, SavesAndEndsWellOnSigtermAndTheCheckpointExports) {
@@ -287,6 +321,8 @@ TEST_F(Train, KeepsAnEarlierExportAndRefusesAnotherTokenizersFile) {
   ASSERT_EQ(run(words).status, 0);
   const std::string earlier = read("out/metrics.jsonl");
   EXPECT_THAT(run(words), ends_with(2, "holds the model of an earlier run"));
+  words.emplace_back("--resume");
+  EXPECT_THAT(run(words), ends_with(2, "left no checkpoint to resume"));
   EXPECT_EQ(read("out/metrics.jsonl"), earlier);
 
   const auto fine_tune = [&](uint32_t vocab, const std::string& output) {
