@@ -1,18 +1,15 @@
 #include "tests/engine/harness/parity.h"
 
 namespace tessera::testing {
-namespace {
 
-/// In 16 bits, a master that differs in its last bit may round to another weight, and the runs then
-/// drift apart by rounding noise. Adam moves a weight by up to its rate of 1e-3 per update whatever
-/// the gradient's size, so this allows one update's worth of the twenty for bf16, and a quarter of
-/// one for fp16, which has three more bits.
+// In 16 bits, a master that differs in its last bit may round to another weight, and the runs then
+// drift apart by rounding noise. Adam moves a weight by up to its rate of 1e-3 per update whatever
+// the gradient's size, so this allows one update's worth of the twenty for bf16, and a quarter of
+// one for fp16, which has three more bits.
 double tolerance_of(at::ScalarType dtype) {
   if (dtype == at::kFloat) return 1e-5;
   return dtype == at::kBFloat16 ? 1e-3 : 2.5e-4;
 }
-
-}  // namespace
 
 void expect_parity_in(const Mode& mode, const std::vector<std::string>& settings,
                       const EngineOptions& options) {

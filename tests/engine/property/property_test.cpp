@@ -1,0 +1,140 @@
+#include "tests/engine/harness/parity.h"
+#include "tests/engine/property/training.h"
+#include "tests/engine/resume/forked.h"
+#include "tests/support/simulated_device.h"
+
+namespace tessera::testing {
+namespace {
+
+/// Rank 0's norm in each step of both legs, as in `PlainRun`.
+using Norms = std::array<double, 16>;
+
+World over_gloo(const World& world) {
+  const auto broadcast = [&](void* data, size_t bytes) {
+    world.broadcast(at::from_blob(data, {static_cast<int64_t>(bytes)}, at::kByte));
+  };
+  return World::from_broadcast(world.rank(), world.size(), broadcast, {.shared_memory = false});
+}
+
+/// All ranks get the same loss from the same batch, so none holds stale weights.
+void evaluate(Engine& engine, DrawnNet& model) {
+  const at::NoGradGuard no_grad;
+  const Batch batch{
+      .step = 50 + engine.micro_steps(), .device = engine.device(), .dtype = engine.dtype()};
+  const auto loss = engine.forward([&] { return model.loss(batch); }).item<double>();
+  EXPECT_EQ(engine.world().all_reduce(loss, ReduceOp::max), loss);
+}
+
+/// Trains from `micro_step` of the present step up to the given point.
+void train_until(const Draw& draw, Engine& engine, DrawnNet& model, int micro_step,
+                 std::pair<int64_t, int> end, Norms& norms) {
+  const auto accumulation = static_cast<int>(engine.gradient_accumulation_steps());
+  for (; std::pair(engine.global_steps(), micro_step) < end;
+       micro_step = (micro_step + 1) % accumulation) {
+    const Batch batch{engine.global_steps(), engine.rank() * accumulation + micro_step,
+                      engine.rank(), engine.device(), engine.dtype()};
+    BackwardOptions options;
+    if (draw.weighted) options.weight = model.weight_of(batch);
+    engine.backward(engine.forward([&] { return model.loss(batch); }), options);
+    const StepResult result = engine.step();
+    ASSERT_EQ(result == StepResult::accumulating, micro_step + 1 < accumulation);
+    if (result != StepResult::accumulating && engine.rank() == 0) {
+      norms.at(batch.step) =
+          result == StepResult::applied ? engine.get_global_grad_norm() : std::nan("");
+    }
+    if (draw.evaluates) evaluate(engine, model);
+  }
+}
+
+double widest_gap(const DrawnNet& one, const DrawnNet& other) {
+  const std::vector<at::Tensor> ours = one.parameters();
+  const std::vector<at::Tensor> theirs = other.parameters();
+  double gap = 0;
+  for (size_t i = 0; i < ours.size(); ++i) {
+    if (ours[i].numel() > 0) gap = std::max(gap, (ours[i] - theirs[i]).abs().max().item<double>());
+  }
+  return gap;
+}
+
+void expect_plain_result(const Draw& draw, const StateDict& weights, const Norms& norms) {
+  const PlainRun plain = train_plainly(draw, SumOrder::forward);
+  double tolerance = tolerance_of(draw.dtype);
+  if (!same_weights(weights, *plain.model, tolerance)) {
+    // Some draws amplify rounding. Plain LibTorch then differs from itself, too.
+    const PlainRun reversed = train_plainly(draw, SumOrder::backward);
+    tolerance = std::max(tolerance, 10 * widest_gap(*plain.model, *reversed.model));
+    std::printf("draw %lu is compared within %.1e\n", draw.seed, tolerance);
+  }
+  EXPECT_TRUE(same_weights(weights, *plain.model, tolerance));
+  for (size_t step = 0; step < plain.norms.size(); ++step) {
+    const double expected = plain.norms[step];
+    const double margin = std::isnan(expected) ? 0 : 10 * tolerance * expected;
+    EXPECT_THAT(norms.at(step), ::testing::NanSensitiveDoubleNear(expected, margin))
+        << "in the norm of step " << step;
+  }
+}
+
+/// Runs `body` on each rank of `leg`. Every rank builds the model from a seed of its own.
+bool run_leg(const Draw& draw, const Leg& leg, int first_seed,
+             const std::function<void(Engine&, DrawnNet&)>& body) {
+  const Forks ranks(leg.ranks, [&](const World& world) {
+    if (leg.mode.place != Place::cpu) {
+      simulated_device();
+      set_stream_order(leg.mode.place == Place::late ? StreamOrder::late : StreamOrder::early);
+    }
+    const auto model = std::make_shared<DrawnNet>(draw, first_seed + world.rank());
+    Engine engine = drawn_engine(draw, leg, model, leg.shared_memory ? world : over_gloo(world));
+    body(engine, *model);
+  });
+  const std::vector<int> statuses = ranks.wait();
+  if (std::ranges::count(statuses, 0) == leg.ranks) return true;
+  std::printf("the ranks ended with %s\n", ::testing::PrintToString(statuses).c_str());
+  return false;
+}
+
+bool holds(const Draw& draw) {
+  const TemporaryFolder folder;
+  const auto norms = shared_with_forks<Norms>();
+  const auto start = [&](Engine& engine, DrawnNet& model) {
+    train_until(draw, engine, model, 0, {draw.saves_at_step, draw.saves_at_micro_step}, *norms);
+    engine.save_checkpoint(folder.path(), {.asynchronous = draw.saves_asynchronously});
+    // What follows a save must stay out of it.
+    Norms ignored{};
+    train_until(draw, engine, model, draw.saves_at_micro_step,
+                {draw.saves_at_step + (draw.saves_asynchronously ? 1 : 0), 0}, ignored);
+    engine.wait_for_checkpoint();
+  };
+  const auto resume = [&](Engine& engine, DrawnNet& model) {
+    engine.load_checkpoint(folder.path());
+    ASSERT_EQ(engine.global_steps(), draw.saves_at_step);
+    train_until(draw, engine, model, draw.saves_at_micro_step, {draw.steps, 0}, *norms);
+    evaluate(engine, model);
+    const StateDict weights = engine.state_dict({.rank0_only = true});
+    if (engine.rank() == 0) expect_plain_result(draw, weights, *norms);
+  };
+  return run_leg(draw, draw.before, 0, start) && run_leg(draw, draw.after, 10, resume);
+}
+
+uint64_t from_environment(const char* name, uint64_t otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::stoull(text) : otherwise;
+}
+
+TEST(DrawnRuns, EndAsPlainLibTorchDoesWhereverTheyResume) {
+  // The forks share the swap folder that the first config with NVMe offload makes.
+  Mode{.offload = Offload::nvme}.config();
+  const uint64_t first = from_environment("TESSERA_FIRST_DRAW", 0);
+  std::vector<uint64_t> failed;
+  for (uint64_t seed = first; seed < first + from_environment("TESSERA_DRAWS", 48); ++seed) {
+    const Draw draw(seed);
+    if (holds(draw)) continue;
+    std::printf("FAILED %s\n", draw.describe().c_str());
+    // A failure that is reported now would count against every later fork.
+    failed.push_back(seed);
+  }
+  EXPECT_THAT(failed, ::testing::IsEmpty())
+      << "repeat one with TESSERA_FIRST_DRAW, TESSERA_DRAWS=1";
+}
+
+}  // namespace
+}  // namespace tessera::testing
