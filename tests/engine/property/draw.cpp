@@ -126,6 +126,10 @@ Draw::Draw(uint64_t from_seed) : seed(from_seed) {
   // An open window resumes only on as many ranks.
   if (before.ranks == after.ranks) saves_at_micro_step = dice.between(0, slots / after.ranks - 1);
   saves_asynchronously = dice.one_in(3);
+
+  if (dice.one_in(3)) edited_step = dice.between(0, 3);
+  if (dice.one_in(3)) false_start = dice.between(0, 3);
+  backward_twice = !weighted && dice.one_in(4);
 }
 
 std::string Draw::describe() const {
@@ -142,6 +146,9 @@ std::string Draw::describe() const {
       << clipping << "\n  " << steps << " steps" << (weighted ? ", weighted" : "")
       << (evaluates ? ", with evaluation" : "");
   if (poisoned_step) out << ", NaN in step " << *poisoned_step;
+  if (edited_step) out << ", an edit in step " << *edited_step;
+  if (false_start) out << ", a false start in step " << *false_start;
+  if (backward_twice) out << ", two backward passes";
   out << ", saved " << (saves_asynchronously ? "asynchronously " : "") << "after " << saves_at_step
       << " steps and " << saves_at_micro_step << " micro-steps";
   for (const Leg* leg : {&before, &after}) {

@@ -63,6 +63,9 @@ struct Draw {
   bool weighted;
   bool evaluates;
   std::optional<int64_t> poisoned_step;
+  /// Steps that begin with an edit of the weights, or with a micro-batch that is dropped again.
+  std::optional<int64_t> edited_step, false_start;
+  bool backward_twice;
 
   Leg before, after;
   int64_t saves_at_step;

@@ -111,4 +111,12 @@ std::vector<at::Tensor> DrawnNet::parameters_where(
 
 std::vector<at::Tensor> DrawnNet::outer_parameters() const { return {head_}; }
 
+StateDict DrawnNet::edited_parameters() const {
+  StateDict named;
+  for (const auto& item : blocks_.front()->named_parameters()) {
+    named.insert("b0." + item.key(), item.value());
+  }
+  return named;
+}
+
 }  // namespace tessera::testing

@@ -19,6 +19,8 @@ class DrawnNet : public Net {
       const std::function<bool(const BlockDraw&)>& chosen) const;
   /// Those of no block, which always train.
   std::vector<at::Tensor> outer_parameters() const;
+  /// Those that an edit halves: the first block's.
+  StateDict edited_parameters() const;
 
   bool recomputes = false;
 

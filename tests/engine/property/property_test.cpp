@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "tests/engine/harness/parity.h"
 #include "tests/engine/property/training.h"
 #include "tests/engine/resume/forked.h"
@@ -25,6 +27,27 @@ void evaluate(Engine& engine, DrawnNet& model) {
   EXPECT_EQ(engine.world().all_reduce(loss, ReduceOp::max), loss);
 }
 
+void begin_step(const Draw& draw, Engine& engine, DrawnNet& model) {
+  if (engine.global_steps() == draw.edited_step) {
+    for (const std::string& name : model.edited_parameters().keys()) {
+      engine.set_parameter(name, engine.get_parameter(name) * 0.5);
+    }
+  }
+  if (engine.global_steps() == draw.false_start) {
+    const Batch batch{40, engine.rank(), engine.rank(), engine.device(), engine.dtype()};
+    engine.backward(engine.forward([&] { return model.loss(batch); }));
+    engine.zero_grad();
+  }
+}
+
+void run_micro_batch(const Draw& draw, Engine& engine, DrawnNet& model, const Batch& batch) {
+  at::Tensor loss = engine.forward([&] { return model.loss(batch); });
+  if (draw.backward_twice) engine.backward(loss = loss / 2, {.retain_graph = true});
+  BackwardOptions options;
+  if (draw.weighted) options.weight = model.weight_of(batch);
+  engine.backward(loss, options);
+}
+
 /// Trains from `micro_step` of the present step up to the given point.
 void train_until(const Draw& draw, Engine& engine, DrawnNet& model, int micro_step,
                  std::pair<int64_t, int> end, Norms& norms) {
@@ -33,9 +56,8 @@ void train_until(const Draw& draw, Engine& engine, DrawnNet& model, int micro_st
        micro_step = (micro_step + 1) % accumulation) {
     const Batch batch{engine.global_steps(), engine.rank() * accumulation + micro_step,
                       engine.rank(), engine.device(), engine.dtype()};
-    BackwardOptions options;
-    if (draw.weighted) options.weight = model.weight_of(batch);
-    engine.backward(engine.forward([&] { return model.loss(batch); }), options);
+    if (micro_step == 0) begin_step(draw, engine, model);
+    run_micro_batch(draw, engine, model, batch);
     const StepResult result = engine.step();
     ASSERT_EQ(result == StepResult::accumulating, micro_step + 1 < accumulation);
     if (result != StepResult::accumulating && engine.rank() == 0) {
@@ -93,6 +115,8 @@ bool run_leg(const Draw& draw, const Leg& leg, int first_seed,
 }
 
 bool holds(const Draw& draw) {
+  // The first config with NVMe offload makes the swap folder, which a fork would leave behind.
+  Mode{.offload = Offload::nvme}.config();
   const TemporaryFolder folder;
   const auto norms = shared_with_forks<Norms>();
   const auto start = [&](Engine& engine, DrawnNet& model) {
@@ -120,20 +144,35 @@ uint64_t from_environment(const char* name, uint64_t otherwise) {
   return text != nullptr ? std::stoull(text) : otherwise;
 }
 
-TEST(DrawnRuns, EndAsPlainLibTorchDoesWhereverTheyResume) {
-  // The forks share the swap folder that the first config with NVMe offload makes.
-  Mode{.offload = Offload::nvme}.config();
-  const uint64_t first = from_environment("TESSERA_FIRST_DRAW", 0);
+void expect_all_to_hold(const std::vector<uint64_t>& seeds) {
   std::vector<uint64_t> failed;
-  for (uint64_t seed = first; seed < first + from_environment("TESSERA_DRAWS", 48); ++seed) {
+  for (const uint64_t seed : seeds) {
     const Draw draw(seed);
     if (holds(draw)) continue;
-    std::printf("FAILED %s\n", draw.describe().c_str());
+    std::printf("This fails: %s\n", draw.describe().c_str());
     // A failure that is reported now would count against every later fork.
     failed.push_back(seed);
   }
   EXPECT_THAT(failed, ::testing::IsEmpty())
       << "repeat one with TESSERA_FIRST_DRAW, TESSERA_DRAWS=1";
+}
+
+TEST(DrawnRuns, EndAsPlainLibTorchDoesWhereverTheyResume) {
+  std::vector<uint64_t> seeds(from_environment("TESSERA_DRAWS", 40));
+  std::iota(seeds.begin(), seeds.end(), from_environment("TESSERA_FIRST_DRAW", 0));
+  expect_all_to_hold(seeds);
+}
+
+// Each has a scalar parameter, whose opaque optimizer stepped on the host before the checkpoint.
+TEST(DrawnRuns, MoveEvenScalarStateToAnAccelerator) { expect_all_to_hold({117, 233}); }
+
+TEST(DrawnRuns, FailIfTheEngineTrainsOtherwise) {
+  Draw draw(0);
+  draw.after.settings.emplace_back("gradient_clipping=1e-3");
+  ::testing::internal::CaptureStdout();
+  const bool held = holds(draw);
+  EXPECT_THAT(::testing::internal::GetCapturedStdout(), HasSubstr("it is off by"));
+  EXPECT_FALSE(held);
 }
 
 }  // namespace

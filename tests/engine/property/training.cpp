@@ -189,8 +189,8 @@ double clip(const lib::Optimizer& optimizer, double limit) {
 Engine drawn_engine(const Draw& draw, const Leg& leg, const std::shared_ptr<DrawnNet>& model,
                     const World& world) {
   model->recomputes = true;
-  std::vector<std::string> settings = leg.settings;
-  settings.push_back(c10::str("gradient_clipping=", draw.clipping));
+  std::vector<std::string> settings{c10::str("gradient_clipping=", draw.clipping)};
+  std::ranges::copy(leg.settings, back_inserter(settings));
   EngineOptions options{.world = world};
 
   OptimizerPtr object;
@@ -240,6 +240,9 @@ PlainRun train_plainly(const Draw& draw, SumOrder order) {
     set_frozen(copy, [&](const BlockDraw& block) {
       return block.frozen && (!block.thaws_at || updates < *block.thaws_at);
     });
+    if (step == draw.edited_step) {
+      for (const at::Tensor& each : run.model->edited_parameters().values()) each.data().mul_(0.5);
+    }
     accumulate(draw, step, order, *run.model, copy);
     const double norm = clip(*main, draw.clipping);
     run.norms.push_back(norm == 0 ? std::nan("") : norm);
