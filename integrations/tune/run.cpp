@@ -29,20 +29,6 @@ constexpr int64_t kOutputBytes = 4000;
 /// A trial is stopped when the machine has only one part in so many left of what it had before.
 constexpr int64_t kReserveParts = 20;
 
-std::filesystem::path proc_file(int64_t pid, const char* name) {
-  return std::filesystem::path("/proc") / std::to_string(pid) / name;
-}
-
-/// 0 once the process has ended.
-int64_t peak_resident_bytes_of(int64_t pid) {
-  std::ifstream status(proc_file(pid, "status"));
-  int64_t kibibytes = 0;
-  for (std::string word; status >> word;) {
-    if (word == "VmHWM:" && status >> kibibytes) break;
-  }
-  return kibibytes * 1024;
-}
-
 bool tells_of_exhaustion(const std::string& output) {
   // Of CUDA, LibTorch's CPU allocator, the system, C++, and the engine's own check.
   constexpr std::array<const char*, 5> kSigns = {"out of memory", "can't allocate memory",
@@ -68,7 +54,7 @@ class Run {
                 .log_path = log_path()}) {
     // Should the kernel have to kill something after all, let it be the trial.
     for (const auto& entry : ranks_.running())
-      std::ofstream(proc_file(entry.second, "oom_score_adj")) << 1000;
+      std::ofstream("/proc/" + std::to_string(entry.second) + "/oom_score_adj") << 1000;
   }
 
   Outcome finish() {
@@ -134,7 +120,7 @@ class Run {
     std::set<int64_t> pids = pids_;
     for (const auto& entry : ranks_.running()) pids.insert(entry.second);
     for (const int64_t pid : pids)
-      outcome_.peak.raise(MemoryTier::host, peak_resident_bytes_of(pid));
+      outcome_.peak.raise(MemoryTier::host, offload::peak_resident_bytes(pid));
     if (const std::string cause = excess(outcome_.peak, options_.budget); !cause.empty()) {
       end(Verdict::too_large, cause);
     } else if (offload::available_host_bytes() < reserve_bytes_) {
