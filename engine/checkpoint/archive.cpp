@@ -40,7 +40,7 @@ Json encode(const c10::IValue& value, const std::string& path, const PutTensor& 
   if (value.isString()) return value.toStringRef();
   if (value.isDouble()) return {{"double", from_double(value.toDouble())}};
   if (value.isTensor()) {
-    return {{"tensor", value.toTensor().defined() ? put(path, value.toTensor()) : Json()}};
+    return {{"tensor", value.toTensor().defined() ? put(value.toTensor()) : Json()}};
   }
   if (value.isModule()) return {{"archive", encode_object(value.toObjectRef(), path, put)}};
   if (!value.isTuple() && !value.isList()) {
@@ -68,7 +68,7 @@ c10::TypePtr type_named(const std::string& name) {
 c10::IValue decode(const Json& node, const GetTensor& get) {
   if (node.is_null()) return {};
   if (node.is_boolean()) return node.get<bool>();
-  if (node.is_number()) return node.get<int64_t>();
+  if (node.is_number_integer()) return node.get<int64_t>();
   if (node.is_string()) return node.get<std::string>();
   if (node.contains("double")) return to_double(node["double"]);
   if (node.contains("tensor")) return node["tensor"].is_null() ? at::Tensor() : get(node["tensor"]);
@@ -83,7 +83,7 @@ c10::IValue decode(const Json& node, const GetTensor& get) {
 }
 
 void fill_archive(OutputArchive& archive, const Json& tree, const GetTensor& get) {
-  for (const auto& [key, node] : tree.items()) {
+  for (const auto& [key, node] : tree.get_ref<const Json::object_t&>()) {
     if (!node.contains("archive")) {
       archive.write(key, decode(node, get));
       continue;

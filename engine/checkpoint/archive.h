@@ -10,8 +10,8 @@
 // loading would run.
 namespace tessera::checkpoints {
 
-/// Stores the tensor at this path in the tree and returns what stands for it, and the reverse.
-using PutTensor = std::function<Json(const std::string& path, const at::Tensor&)>;
+/// Stores a tensor and returns what stands for it, and the reverse.
+using PutTensor = std::function<Json(const at::Tensor&)>;
 using GetTensor = std::function<at::Tensor(const Json&)>;
 
 /// An object with one key for each of the archive's. Throws `UsageError` for a value that is not

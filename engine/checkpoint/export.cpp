@@ -1,5 +1,6 @@
 // Whole weights into one safetensors file, from a checkpoint or from a live engine.
 
+#include <algorithm>
 #include <set>
 
 #include "engine/checkpoint/reader.h"
@@ -18,6 +19,12 @@ void require_float(at::ScalarType dtype) {
   if (dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16) return;
   throw UsageError(
       c10::str("weights cannot be written as ", dtype, "; choose Float, Half or BFloat16"));
+}
+
+/// So that every tensor is aligned for those who map the file.
+void sort_widest_first(auto& tensors, const auto& dtype_of) {
+  std::ranges::stable_sort(tensors, std::greater(),
+                           [&](const auto& each) { return c10::elementSize(dtype_of(each)); });
 }
 
 void append_as(files::SafetensorsWriter& writer, const std::string& name, const at::Tensor& values,
@@ -67,9 +74,7 @@ std::vector<std::string> export_weights(const std::filesystem::path& checkpoint,
   for (const auto& [name, stored] : catalogue) {
     infos.push_back({name, files::name_of(dtype_of(name), name), stored.shape.sizes});
   }
-  // The widest first, so that every tensor is aligned for those who map the file.
-  std::ranges::stable_sort(infos, std::greater(),
-                           [&](const auto& info) { return c10::elementSize(dtype_of(info.name)); });
+  sort_widest_first(infos, [&](const files::TensorInfo& info) { return dtype_of(info.name); });
   files::SafetensorsWriter writer(output, infos, kExportMetadata);
   for (const files::TensorInfo& info : infos) {
     const checkpoints::Stored& stored = catalogue.at(info.name);
@@ -101,6 +106,7 @@ void Engine::save_16bit_model(const std::filesystem::path& path,
     const auto dtype_of = [&](const ModelTensor* each) {
       return engine.inventory->is_buffer(each->tensor) ? each->tensor.scalar_type() : target;
     };
+    sort_widest_first(tensors, dtype_of);
     std::optional<files::SafetensorsWriter> writer;
     std::vector<files::TensorInfo> infos;
     for (const ModelTensor* each : tensors) {

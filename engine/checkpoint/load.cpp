@@ -1,15 +1,20 @@
 #include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
+#include <climits>
 #include <set>
 
 #include "engine/checkpoint/optimizer_state.h"
+#include "engine/checkpoint/schedule_state.h"
 #include "tessera/error.h"
+#include "zero/comm/message.h"
 
 namespace tessera {
 namespace {
 
 using checkpoints::Catalogue;
+using checkpoints::elements_of;
 using checkpoints::Json;
 using checkpoints::Reader;
 using checkpoints::Restoration;
@@ -36,16 +41,21 @@ void plan_freezing(Restoration& restoration, const Reader& reader) {
     const std::optional<size_t> index = core.inventory->look_up(entry.at("names").at(0));
     if (!index) continue;
     const bool trains = entry.value("trains", static_cast<bool>(core.trained_at_first[*index]));
+    int64_t thaws_at = entry.contains("thaws_at") ? restoration.count(entry, "thaws_at") : -1;
+    const auto pending = core.freezer->thaws().find(*index);
+    const bool awaits_thaw = pending != core.freezer->thaws().end();
+    // The saved run trained it, and this one's config freezes it for a while.
+    if (awaits_thaw && !trains && !entry.value("frozen", true)) thaws_at = pending->second;
     const ModelTensor& parameter = core.inventory->parameters()[*index];
     const bool now = parameter.tensor.requires_grad();
-    if (now != trains && now != core.trained_at_first[*index] && !std::exchange(told, true)) {
-      restoration.later([&core, name = parameter.name()] {
-        core.log(LogLevel::notice,
-                 "loading undoes the freezing or thawing of \"" + name +
-                     "\", as the saved run had not done it; to keep it, do it after loading");
-      });
+    const bool undoes = (now != trains && now != core.trained_at_first[*index]) ||
+                        (awaits_thaw && !trains && thaws_at < 0);
+    if (undoes && !std::exchange(told, true)) {
+      restoration.log_later(
+          LogLevel::notice,
+          "loading undoes the freezing or thawing of \"" + parameter.name() +
+              "\", as the saved run had not done it; to keep it, do it after loading");
     }
-    const int64_t thaws_at = entry.value("thaws_at", int64_t{-1});
     restoration.later([=, &core, updated = entry.value("updated", false)] {
       const std::array one{*index};
       core.shards->parameters()[*index].updated = updated;
@@ -56,40 +66,63 @@ void plan_freezing(Restoration& restoration, const Reader& reader) {
   }
 }
 
+double saved_scale(const Restoration& restoration, const Reader& reader) {
+  const double scale = restoration.amount(reader.manifest().at("loss_scale"), "scale");
+  if (scale == 0) restoration.refuse_manifest("has the impossible scale 0");
+  return scale;
+}
+
 void plan_counters(Restoration& restoration, const Reader& reader) {
   EngineCore& core = restoration.core();
   const Json& saved = reader.manifest().at("counters");
-  const Counters counters{saved.at("global_steps"),     saved.at("global_samples"),
-                          saved.at("micro_steps"),      saved.at("skipped_steps"),
-                          saved.at("skipped_in_a_row"), saved.at("last_applied")};
+  const int64_t steps = restoration.count(saved, "global_steps");
+  const Counters counters{
+      .global_steps = steps,
+      .global_samples = restoration.count(saved, "global_samples"),
+      .micro_steps = restoration.count(saved, "micro_steps"),
+      .skipped_steps = restoration.count(saved, "skipped_steps", 0, steps),
+      .skipped_in_a_row = restoration.count(saved, "skipped_in_a_row", 0, steps),
+      .last_applied = saved.at("last_applied")};
   restoration.later([&core, counters] {
     core.counters = counters;
     core.freezer->thaw(counters.applied());
   });
   const Json& scale = reader.manifest().at("loss_scale");
   if (scale.at("dynamic") && core.settings().precision.loss_scale.dynamic) {
-    const LossScaler::State state{scale.at("scale"), scale.at("credit"), scale.at("clean_updates")};
+    const LossScaler::State state{saved_scale(restoration, reader),
+                                  restoration.count(scale, "credit"),
+                                  restoration.count(scale, "clean_updates")};
     restoration.later([&core, state] { core.scaler->state = state; });
   }
-  // Batch sizes come from the config, unless the saved run had changed them.
+}
+
+/// Batch sizes come from the config, unless the saved run had changed them.
+void plan_batch(Restoration& restoration, const Reader& reader) {
+  EngineCore& core = restoration.core();
   const Json& batch = reader.manifest().at("batch");
-  const config::BatchSettings& configured = core.settings().batch;
-  const bool changed = batch.at("changed");
-  const bool same_micro = changed && reader.ranks() == core.ranks.size();
-  const int64_t micro = same_micro ? batch.at("micro").get<int64_t>() : configured.micro;
-  const int64_t global = changed ? batch.at("global").get<int64_t>() : configured.global;
+  config::BatchSettings sizes = core.settings().batch;
+  if (batch.at("changed")) {
+    const int64_t global = restoration.count(batch, "global", 1);
+    const int64_t micro = reader.ranks() == core.ranks.size()
+                              ? restoration.count(batch, "micro", 1, INT_MAX)
+                              : sizes.micro;
+    if (global % (micro * core.ranks.size()) == 0) {
+      sizes.micro = micro;
+      sizes.global = global;
+    } else {
+      restoration.log_later(LogLevel::warning,
+                            c10::str("the saved run had changed its batch size to ", global,
+                                     ", which does not fit these ranks; the config's holds"));
+    }
+  }
   std::optional<bool> forced;
   if (batch.contains("forced_boundary")) forced = batch["forced_boundary"].get<bool>();
-  restoration.later([&core, micro, global, forced] {
+  restoration.later([&core, sizes, forced, closing = batch.value("closing", false)] {
     core.window->force_boundary(forced);
-    if (micro <= 0 || global % (micro * core.ranks.size()) != 0) {
-      return core.log(LogLevel::warning,
-                      c10::str("the saved run had changed its batch size to ", global,
-                               ", which does not fit these ranks; the config's holds"));
-    }
-    core.window->set_micro_batch_size(micro);
-    core.window->set_batch_size(global);
+    core.window->set_micro_batch_size(sizes.micro);
+    core.window->set_batch_size(sizes.global);
     core.publish_batch();
+    if (closing) core.window->close();
   });
 }
 
@@ -101,7 +134,7 @@ void plan_window(Restoration& restoration, const Reader& reader) {
   if (reader.ranks() != core.ranks.size() ||
       (!batch.at("changed") && batch.at("accumulation") != core.settings().batch.accumulation)) {
     restoration.refuse(c10::str("was saved inside an accumulation window of ",
-                                batch.at("accumulation").get<int64_t>(), " micro-batches on ",
+                                restoration.count(batch, "accumulation"), " micro-batches on ",
                                 reader.ranks(), " ranks"),
                        "resume with the same until the next update, and save again; or set "
                        "load_optimizer_states to false, which drops that window");
@@ -112,19 +145,20 @@ void plan_window(Restoration& restoration, const Reader& reader) {
       manifest.at("loss_scale").at("dynamic") != core.settings().precision.loss_scale.dynamic ||
       !core.settings().precision.loss_scale.dynamic;
   // The gradients carry the saved loss scale.
-  const double rescale =
-      rescales ? manifest["loss_scale"].at("scale").get<double>() / core.scaler->state.scale : 1;
+  const double rescale = rescales ? saved_scale(restoration, reader) / core.scaler->state.scale : 1;
   const Window::Progress progress{.started = true,
                                   .closing = saved.at("closing"),
                                   .awaits_step = saved.at("awaits_step"),
                                   .counted = own.at("counted"),
-                                  .micro_steps = saved.at("micro_steps"),
-                                  .total = saved.at("total"),
-                                  .unit = saved.at("unit")};
+                                  .micro_steps = restoration.count(saved, "micro_steps"),
+                                  .total = restoration.amount(saved, "total"),
+                                  .unit = restoration.amount(saved, "unit")};
+  if (progress.total > 0 && progress.unit == 0)
+    restoration.refuse_manifest("has the impossible unit 0");
   std::vector<bool> used(core.shards->parameters().size());
   for (zero::Unit& unit : core.shards->units()) {
     const auto gradient_of = [&](const zero::Parameter* each) {
-      return reader.find(checkpoints::kGradients + each->name);
+      return restoration.find(reader, checkpoints::kGradients, *each);
     };
     if (std::ranges::none_of(unit.parameters, gradient_of)) continue;
     for (const zero::Parameter* parameter : unit.parameters) {
@@ -151,8 +185,10 @@ void plan_generators(Restoration& restoration, const Reader& reader) {
     const Stored* stored = reader.find(
         c10::str(checkpoints::rank_prefix(core.ranks.rank()), "random/", device.type()));
     if (stored == nullptr) continue;
-    restoration.later([device, state = checkpoints::read_whole(*stored)] {
-      at::Generator generator = at::globalContext().defaultGenerator(device);
+    const at::Tensor state = checkpoints::read_whole(*stored);
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    generator.clone().set_state(state);  // Throws if it is no such state.
+    restoration.later([generator, state]() mutable {
       const std::lock_guard lock(generator.mutex());
       generator.set_state(state);
     });
@@ -162,17 +198,17 @@ void plan_generators(Restoration& restoration, const Reader& reader) {
 void plan_registered(Restoration& restoration, const Reader& reader) {
   EngineCore& core = restoration.core();
   const auto warn = [&](const std::string& text) {
-    restoration.later([&core, text] { core.log(LogLevel::warning, text); });
+    restoration.log_later(LogLevel::warning, text);
   };
   const Json& states = reader.manifest().at("ranks").at(counterpart(core, reader)).at("states");
-  for (const auto& [name, keys] : states.items()) {
+  for (const auto& [name, keys] : checkpoints::members_of(states)) {
     if (!core.statefuls.contains(name)) {
       warn("the checkpoint's state " + files::excerpt(name) +
            " is not loaded; call register_state before loading");
       continue;
     }
     StateDict state;
-    for (const Json& key : keys)
+    for (const Json& key : elements_of(keys))
       state.insert(key.at(0).get<std::string>(), checkpoints::read_whole(reader.at(key.at(1))));
     restoration.later([&stateful = core.statefuls[name], state] { stateful.load(state); });
   }
@@ -187,7 +223,7 @@ void plan_registered(Restoration& restoration, const Reader& reader) {
     if (averages.erase(name) == 0)
       warn("the checkpoint has no Ema \"" + name + "\"; construct it after loading");
     for (const zero::Parameter& parameter : core.shards->parameters()) {
-      const Stored* stored = reader.find(checkpoints::ema_prefix(name) + parameter.name);
+      const Stored* stored = restoration.find(reader, checkpoints::ema_prefix(name), parameter);
       if (stored == nullptr) continue;
       restoration.stream_into(
           parameter, stored,
@@ -202,7 +238,6 @@ void plan_registered(Restoration& restoration, const Reader& reader) {
 
 LoadReport plan_load(Restoration& restoration, const Reader& reader, const LoadOptions& options) {
   EngineCore& core = restoration.core();
-  core.optimizers->rescan();
   restoration.later([&core] { core.drop_gradients(); });
   if (!options.load_module_only) plan_freezing(restoration, reader);
   LoadReport report =
@@ -212,13 +247,29 @@ LoadReport plan_load(Restoration& restoration, const Reader& reader, const LoadO
       Config::from_string(reader.manifest().at("client_state").get<std::string>());
   if (options.load_module_only) return report;
   plan_counters(restoration, reader);
-  if (options.load_lr_scheduler_states) plan_schedules(restoration, reader);
+  plan_batch(restoration, reader);
+  if (options.load_lr_scheduler_states) plan_schedules(restoration, reader, report.missing);
   if (options.load_optimizer_states) {
     plan_optimizer_states(restoration, reader);
     plan_window(restoration, reader);
   }
   plan_registered(restoration, reader);
   plan_generators(restoration, reader);
+  return report;
+}
+
+/// Whatever planning cannot read or rehearse is the manifest's fault.
+LoadReport plan_or_refuse(Restoration& restoration, const Reader& reader,
+                          const LoadOptions& options) {
+  LoadReport report;
+  try {
+    reader.guarded([&] { report = plan_load(restoration, reader, options); });
+  } catch (const ConfigError& error) {
+    restoration.refuse_manifest("has an unreadable client_state: " + files::excerpt(error.what()));
+  } catch (const c10::Error& error) {
+    restoration.refuse_manifest("has state that LibTorch cannot take: " +
+                                files::excerpt(error.what_without_backtrace()));
+  }
   return report;
 }
 
@@ -267,12 +318,11 @@ std::optional<LoadReport> Engine::load_checkpoint(const std::filesystem::path& f
                                    : "a folder without checkpoints");
     if (!reader)
       return engine.log(LogLevel::warning, folder.string() + " has no checkpoint to load");
-    reader->guarded([&] {
-      Restoration restoration(engine, *path);
-      LoadReport planned = plan_load(restoration, *reader, options);
-      restoration.carry_out();
-      report = std::move(planned);
-    });
+    engine.optimizers->rescan();
+    Restoration restoration(engine, *path);
+    LoadReport planned = plan_or_refuse(restoration, *reader, options);
+    restoration.carry_out();
+    report = std::move(planned);
   });
   if (report && !options.load_module_only) engine.reporter.after_load();
   return report;
@@ -285,11 +335,22 @@ LoadReport Engine::load_weights(const std::filesystem::path& path, const WeightO
   engine.call_on_shards("load_weights", [&] {
     engine.finish_saving();
     const std::optional<std::filesystem::path> checkpoint = checkpoints::find_checkpoint(path);
-    const Catalogue catalogue =
-        checkpoint ? Reader(*checkpoint).model(0) : checkpoints::catalogue_of_files(path);
+    std::optional<Reader> reader;
+    if (checkpoint) reader.emplace(*checkpoint);
+    const Catalogue catalogue = reader ? reader->model(0) : checkpoints::catalogue_of_files(path);
     Restoration restoration(engine, checkpoint.value_or(path));
     report = restoration.match_model(renamed(catalogue, options), {},
                                      options.strict ? "strict" : nullptr);
+    // Paths may differ, as for a copy on each machine. A running job may replace `latest`
+    // meanwhile.
+    const zero::Ballots sources = engine.sequencer().meet(
+        "the weights to load",
+        zero::pack(reader ? reader->manifest().at("checksum").dump() : "", report.missing));
+    if (std::ranges::count(sources, sources[0]) != std::ssize(sources)) {
+      throw PeerError(
+          "Engine::load_weights: the ranks would load different checkpoints or tensors; "
+          "give all the same files and prefixes");
+    }
     restoration.carry_out();
   });
   return report;

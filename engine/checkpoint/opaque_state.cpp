@@ -1,7 +1,14 @@
 #include "engine/checkpoint/opaque_state.h"
 
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <map>
+
 #include "engine/checkpoint/archive.h"
 #include "engine/files/tensors.h"
+#include "engine/modules/lamb.h"
+#include "engine/modules/muon.h"
 #include "tessera/error.h"
 
 namespace tessera::checkpoints {
@@ -12,7 +19,7 @@ struct Contents {
   explicit Contents(const optim::Optimizer& optimizer) {
     torch::serialize::OutputArchive archive;
     optimizer.save(archive);
-    tree = to_tree(archive, [this](const std::string& /*path*/, const at::Tensor& tensor) {
+    tree = to_tree(archive, [this](const at::Tensor& tensor) {
       tensors.push_back(tensor);
       return tensors.size() - 1;
     });
@@ -32,6 +39,33 @@ std::string key_of(const zero::Parameter& parameter) {
   return std::to_string(reinterpret_cast<size_t>(parameter.tensor.unsafeGetTensorImpl()));
 }
 
+/// Verifies the tensors of `tree`, and builds its archive without their values.
+void rehearse(const Reader& reader, const Json& tree, torch::serialize::InputArchive& archive) {
+  const auto verified = [&](const Json& stand_in) {
+    const Stored& stored = reader.at(stand_in.at("name"));
+    stored.verify({0, stored.shape.numel()});
+    TORCH_CHECK(stand_in.at("host").is_boolean(), "\"host\" is no boolean");
+    return at::empty({}).expand(stored.shape.sizes);
+  };
+  from_tree(tree, verified, archive);
+}
+
+/// The same for a parameter's entry. What a user's optimizer needs, only its `load` can tell.
+void rehearse_entry(const Reader& reader, const Json& entry, const optim::Optimizer& optimizer,
+                    const zero::Parameter& parameter) {
+  torch::serialize::InputArchive archive;
+  rehearse(reader, entry, archive);
+  if (typeid(optimizer) != typeid(Lamb) && typeid(optimizer) != typeid(Muon)) return;
+  Moments moments;
+  moments.serialize(archive);
+  const auto fits = [&](const at::Tensor& each) {
+    return each.defined() && each.sizes() == at::IntArrayRef(parameter.sizes);
+  };
+  TORCH_CHECK(moments.step() > 0 && fits(moments.exp_avg()) &&
+                  (!moments.exp_avg_sq().defined() || fits(moments.exp_avg_sq())),
+              "the moments of ", parameter.name, " do not fit it");
+}
+
 }  // namespace
 
 void draft_opaque(Draft& draft, EngineCore& core, optim::Managed& managed) {
@@ -47,14 +81,17 @@ void draft_opaque(Draft& draft, EngineCore& core, optim::Managed& managed) {
     core.log(LogLevel::notice,
              optim::title(managed.name()) + " saves nothing; if it has state" + remedy.substr(1));
   }
+  const bool steps_on_cpu = optim::opaque_device(core.shards->plan()).is_cpu();
   std::string digest;
   const auto store = [&](Json& tree, bool digests) {
     for_each_tensor(tree, [&](Json& stand_in) {
       const at::Tensor& tensor = contents.tensors.at(stand_in.get<size_t>());
       const std::string name = c10::str(rank_prefix(rank), "optimizer/", draft.entries.size());
-      draft.entries.push_back(whole_entry(name, tensor));
-      // An optimizer on an accelerator may keep its counts on the host.
-      stand_in = {{"name", name}, {"host", tensor.is_cpu() && tensor.dim() == 0}};
+      draft.add_whole(name, tensor);
+      // An optimizer on an accelerator may keep its counts on the host. On the CPU, only the
+      // dtype tells a count from what belongs beside the parameter.
+      const bool counts = !steps_on_cpu || !tensor.is_floating_point();
+      stand_in = {{"name", name}, {"host", tensor.is_cpu() && tensor.dim() == 0 && counts}};
       if (digests) digest += checksum(files::bytes_of(tensor.detach().cpu().contiguous()));
     });
   };
@@ -81,7 +118,8 @@ void draft_opaque(Draft& draft, EngineCore& core, optim::Managed& managed) {
   draft.own["optimizers"][managed.name()] = std::move(own);
 }
 
-void plan_opaque(Restoration& restoration, const Reader& reader, optim::Managed& managed) {
+std::vector<size_t> plan_opaque(Restoration& restoration, const Reader& reader,
+                                optim::Managed& managed) {
   EngineCore& core = restoration.core();
   std::vector<const Json*> saved;
   for (const Json& each : reader.manifest().at("ranks")) {
@@ -99,12 +137,17 @@ void plan_opaque(Restoration& restoration, const Reader& reader, optim::Managed&
   }
   std::map<size_t, int> ranks;
   std::map<size_t, Json> entries;
+  // A parameter that is new to the run keeps the state that the constructor built for it.
+  std::vector<bool> is_new;
+  for (const zero::Parameter& each : core.shards->parameters()) is_new.push_back(!each.updated);
   for (size_t rank = 0; rank < saved.size(); ++rank) {
-    for (const Json& name : saved[rank]->at("steps")) {
+    for (const Json& name : elements_of(saved[rank]->at("steps"))) {
       const std::optional<size_t> index = core.inventory->look_up(name);
-      if (index && same_ranks) ranks[*index] = static_cast<int>(rank);
+      if (!index) continue;
+      is_new[*index] = false;
+      if (same_ranks) ranks[*index] = static_cast<int>(rank);
     }
-    for (const auto& [name, entry] : saved[rank]->at("parameters").items()) {
+    for (const auto& [name, entry] : members_of(saved[rank]->at("parameters"))) {
       if (const auto index = core.inventory->look_up(name)) entries[*index] = entry;
     }
   }
@@ -119,13 +162,18 @@ void plan_opaque(Restoration& restoration, const Reader& reader, optim::Managed&
     return stepper->rank_of(entry.first) != core.ranks.rank();
   });
 
-  Json extras = saved[same_ranks ? core.ranks.rank() : 0]->at("extras");
-  const auto verify = [&](const Json& stand_in) {
-    const Stored& stored = reader.at(stand_in.at("name"));
-    stored.verify({0, stored.shape.numel()});
-  };
-  for_each_tensor(extras, verify);
-  for (auto& entry : entries) for_each_tensor(entry.second, verify);
+  const Json extras = saved[same_ranks ? core.ranks.rank() : 0]->at("extras");
+  torch::serialize::InputArchive rehearsed;
+  rehearse(reader, extras, rehearsed);
+  for (auto& [index, entry] : entries) {
+    const zero::Parameter& parameter = core.shards->parameters()[index];
+    rehearse_entry(reader, entry, *managed.object(), parameter);
+    if (!parameter.sizes.empty()) continue;
+    // Earlier releases took the moments of a scalar for counts.
+    for_each_tensor(entry, [&](Json& stand_in) {
+      if (c10::isFloatingType(reader.at(stand_in["name"]).dtype)) stand_in["host"] = false;
+    });
+  }
 
   restoration.later([=, &core, &managed, &reader] {
     managed.opaque()->assign(stepper->ranks());
@@ -135,7 +183,10 @@ void plan_opaque(Restoration& restoration, const Reader& reader, optim::Managed&
     Json tree = present.has_usual_layout() ? present.tree : Json::object();
     tree.update(extras);
     if (present.has_usual_layout()) {
-      Json& state = tree["state"]["archive"] = Json::object();
+      Json& state = tree["state"]["archive"];
+      for (const zero::Parameter& each : core.shards->parameters()) {
+        if (!is_new[each.index]) state.erase(key_of(each));
+      }
       for (const auto& [index, entry] : entries) {
         state[key_of(core.shards->parameters()[index])] = {{"archive", entry}};
       }
@@ -150,6 +201,7 @@ void plan_opaque(Restoration& restoration, const Reader& reader, optim::Managed&
     optimizer.state().clear();
     optimizer.load(archive);
   });
+  return with_state;
 }
 
 }  // namespace tessera::checkpoints

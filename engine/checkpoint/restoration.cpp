@@ -19,6 +19,14 @@ std::string sample_of(const std::vector<std::string>& names) {
   return c10::str(names.size(), " (", text, names.size() > kShown ? ", ...)" : ")");
 }
 
+void require_shape(const Restoration& restoration, const std::string& name, const Stored& stored,
+                   at::IntArrayRef sizes) {
+  if (at::IntArrayRef(stored.shape.sizes) == sizes) return;
+  restoration.refuse(c10::str("has \"", name, "\" in the shape ",
+                              at::IntArrayRef(stored.shape.sizes), " and the model in ", sizes),
+                     "build the model that it is for, or give that tensor another name");
+}
+
 }  // namespace
 
 at::Tensor read_whole(const Stored& stored) {
@@ -30,12 +38,33 @@ void Restoration::refuse(const std::string& cause, std::string_view remedy) cons
   files::refuse_file(source_, cause, remedy);
 }
 
-void Restoration::require_shape(const std::string& name, const Stored& stored,
-                                at::IntArrayRef sizes) const {
-  if (at::IntArrayRef(stored.shape.sizes) == sizes) return;
-  refuse(c10::str("has \"", name, "\" in the shape ", at::IntArrayRef(stored.shape.sizes),
-                  " and the model in ", sizes),
-         "build the model that it is for, or give that tensor another name");
+void Restoration::refuse_manifest(const std::string& cause) const {
+  files::refuse_file(source_ / kManifest, cause, "restore it from a copy, or load an earlier tag");
+}
+
+int64_t Restoration::count(const Json& object, const char* key, int64_t least, int64_t most) const {
+  const Json& value = object.at(key);
+  const int64_t number = value.is_number_integer() ? value.get<int64_t>() : -1;
+  if (number >= least && number <= most) return number;
+  refuse_manifest(c10::str("has the impossible ", key, " ", files::excerpt(value.dump())));
+}
+
+double Restoration::amount(const Json& object, const char* key) const {
+  const auto number = object.at(key).get<double>();
+  if (number >= 0) return number;
+  refuse_manifest(c10::str("has the impossible ", key, " ", number));
+}
+
+void Restoration::log_later(LogLevel level, std::string text) {
+  later([this, level, text = std::move(text)] { core_.log(level, text); });
+}
+
+const Stored* Restoration::find(const Reader& reader, const std::string& prefix,
+                                const zero::Parameter& parameter) const {
+  for (const std::string& name : core_.inventory->parameters()[parameter.index].names) {
+    if (const Stored* stored = reader.find(prefix + name)) return stored;
+  }
+  return nullptr;
 }
 
 void Restoration::stream(const zero::Parameter& parameter, const Stored* stored, Write write) {
@@ -46,7 +75,7 @@ void Restoration::stream(const zero::Parameter& parameter, const Stored* stored,
   std::function<at::Tensor(Range)> read = [](Range part) { return at::zeros({part.size()}); };
   bool reorders = false;
   if (stored != nullptr) {
-    require_shape(parameter.name, *stored, parameter.sizes);
+    require_shape(*this, parameter.name, *stored, parameter.sizes);
     reorders = stored->shape.order != Shape::of(parameter.sizes, parameter.strides).order;
     if (!owned.empty()) stored->verify(within(reorders ? parameter.range : owned));
     read = stored->read;
@@ -100,15 +129,14 @@ LoadReport Restoration::match_model(Catalogue catalogue, const std::vector<std::
   for (const ModelTensor& buffer : core_.inventory->buffers()) {
     const std::optional<Stored> stored = take(buffer);
     if (!stored) continue;
-    require_shape(buffer.name(), *stored, buffer.tensor.sizes());
+    require_shape(*this, buffer.name(), *stored, buffer.tensor.sizes());
     stored->verify({0, stored->shape.numel()});
     later([&buffer, stored] { buffer.tensor.detach().copy_(stored->whole()); });
   }
   if (!report.excluded.empty()) {
-    later([this, names = sample_of(report.excluded)] {
-      core_.log(LogLevel::notice, "the checkpoint was saved without frozen parameters, and " +
-                                      names + " keep their values; fill them as the saved run did");
-    });
+    log_later(LogLevel::notice, "the checkpoint was saved without frozen parameters, and " +
+                                    sample_of(report.excluded) +
+                                    " keep their values; fill them as the saved run did");
   }
   for (const auto& entry : catalogue) report.unexpected.push_back(entry.first);
   if (strictness == nullptr || (report.missing.empty() && report.unexpected.empty())) return report;

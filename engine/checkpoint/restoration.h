@@ -13,14 +13,28 @@ namespace tessera::checkpoints {
 /// and changes nothing, so whatever is refused leaves the engine as it was.
 class Restoration {
  public:
+  /// Leaves room to go on counting.
+  static constexpr int64_t kMostCount = INT64_MAX / 2;
   using Write = std::function<void(Range, const at::Tensor&)>;
 
   Restoration(EngineCore& core, fs::path source) : core_(core), source_(std::move(source)) {}
 
   EngineCore& core() const { return core_; }
   [[noreturn]] void refuse(const std::string& cause, std::string_view remedy) const;
+  /// For a manifest that has passed its checksum, yet says what no save would have.
+  [[noreturn]] void refuse_manifest(const std::string& cause) const;
+
+  /// A whole number of the manifest, which is refused unless it lies in this range.
+  int64_t count(const Json& object, const char* key, int64_t least = 0,
+                int64_t most = kMostCount) const;
+  /// The same for any number of 0 or more.
+  double amount(const Json& object, const char* key) const;
 
   void later(std::function<void()> change) { changes_.push_back(std::move(change)); }
+  void log_later(LogLevel level, std::string text);
+  /// What `reader` has under `prefix` and any of the parameter's names, or null.
+  const Stored* find(const Reader& reader, const std::string& prefix,
+                     const zero::Parameter& parameter) const;
   /// Plans to stream this rank's owned part of `stored` to `write`, or zeros if that is null.
   void stream(const zero::Parameter& parameter, const Stored* stored, Write write);
   /// The same into an array of the parameter's unit.
@@ -35,8 +49,6 @@ class Restoration {
   void carry_out();
 
  private:
-  void require_shape(const std::string& name, const Stored& stored, at::IntArrayRef sizes) const;
-
   EngineCore& core_;
   fs::path source_;
   std::vector<std::function<void()>> changes_;
@@ -44,5 +56,13 @@ class Restoration {
 
 /// Verified.
 at::Tensor read_whole(const Stored& stored);
+
+// These throw for another type, where a loop over it would take null for an empty one.
+inline const Json::array_t& elements_of(const Json& array) {
+  return array.get_ref<const Json::array_t&>();
+}
+inline const Json::object_t& members_of(const Json& object) {
+  return object.get_ref<const Json::object_t&>();
+}
 
 }  // namespace tessera::checkpoints

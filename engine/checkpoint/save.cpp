@@ -1,6 +1,7 @@
 #include <ATen/Context.h>
 
 #include "engine/checkpoint/optimizer_state.h"
+#include "engine/checkpoint/writer.h"
 #include "engine/files/tensors.h"
 #include "engine/trial.h"
 #include "offload/host/limits.h"
@@ -24,6 +25,7 @@ void draft_parameters(Draft& draft, EngineCore& core, bool exclude_frozen) {
     Json& entry =
         list.emplace_back(Json{{"names", core.inventory->parameters()[parameter.index].names}});
     if (parameter.updated) entry["updated"] = true;
+    entry["frozen"] = !trains;
     if (trains != core.trained_at_first[parameter.index]) entry["trains"] = trains;
     if (const auto thaw = core.freezer->thaws().find(parameter.index);
         thaw != core.freezer->thaws().end()) {
@@ -36,11 +38,11 @@ void draft_parameters(Draft& draft, EngineCore& core, bool exclude_frozen) {
     zero::Unit& unit = *parameter.unit;
     const std::string name = checkpoints::kWeights + parameter.name;
     if (!unit.has_masters()) {
-      add_shard(draft, name, parameter, unit.weights());
+      draft.add_shard(name, parameter, unit.weights());
       continue;
     }
-    add_part(draft, name, parameter, at::kFloat,
-             [&unit](Range part) { return unit.read_values(part, at::kCPU); });
+    draft.add_shard(name, parameter, at::kFloat,
+                    [&unit](Range part) { return unit.read_values(part, at::kCPU); });
   }
 }
 
@@ -55,8 +57,9 @@ void draft_buffers(Draft& draft, EngineCore& core) {
                        "hold; keep it as a plain member instead of registering it");
     }
     list.push_back({{"names", buffer.names}});
-    sums.push_back(
-        checkpoints::checksum(files::bytes_of(buffer.tensor.detach().cpu().contiguous())));
+    std::string& sum = sums.emplace_back();
+    if (core.ranks.size() == 1) continue;
+    sum = checkpoints::checksum(files::bytes_of(buffer.tensor.detach().cpu().contiguous()));
   }
   std::vector<std::string> first;
   zero::unpack(core.sequencer().meet("the buffers", zero::pack(sums))[0], first);
@@ -64,9 +67,9 @@ void draft_buffers(Draft& draft, EngineCore& core) {
   for (size_t i = 0; i < sums.size(); ++i) {
     if (rank != 0 && sums[i] == first[i]) continue;
     const ModelTensor& buffer = core.inventory->buffers()[i];
-    draft.entries.push_back(checkpoints::whole_entry(
+    draft.add_whole(
         (rank == 0 ? "" : checkpoints::rank_prefix(rank)) + checkpoints::kBuffers + buffer.name(),
-        buffer.tensor));
+        buffer.tensor);
   }
 }
 
@@ -84,12 +87,12 @@ void draft_window(Draft& draft, EngineCore& core) {
   draft.own["window"] = {{"counted", progress.counted}, {"contributed", core.contributed}};
   for (const zero::Parameter& parameter : core.shards->parameters()) {
     if (!used[parameter.index]) continue;
-    add_shard(draft, checkpoints::kGradients + parameter.name, parameter,
-              parameter.unit->gradients());
+    draft.add_shard(checkpoints::kGradients + parameter.name, parameter,
+                    parameter.unit->gradients());
   }
 }
 
-void draft_run(Draft& draft, EngineCore& core) {
+void draft_counters(Draft& draft, EngineCore& core) {
   const Counters& counters = core.counters;
   draft.common["counters"] = {
       {"global_steps", counters.global_steps},         {"global_samples", counters.global_samples},
@@ -103,16 +106,21 @@ void draft_run(Draft& draft, EngineCore& core) {
                                            batch.micro != core.settings().batch.micro}};
   if (const auto forced = core.window->forced_boundary())
     draft.common["batch"]["forced_boundary"] = *forced;
+  if (core.window->empty() && core.window->closing()) draft.common["batch"]["closing"] = true;
   const LossScaler::State& scaler = core.scaler->state;
   draft.common["loss_scale"] = {{"dynamic", core.settings().precision.loss_scale.dynamic},
                                 {"scale", scaler.scale},
                                 {"credit", scaler.credit},
                                 {"clean_updates", scaler.clean_updates}};
+}
+
+/// The generators, the user's states and the averages.
+void draft_registered(Draft& draft, EngineCore& core) {
   const std::string own = checkpoints::rank_prefix(core.ranks.rank());
   for (const at::Device device : core.random_devices()) {
-    const at::Generator generator = at::globalContext().defaultGenerator(device);
-    draft.entries.push_back(
-        checkpoints::whole_entry(c10::str(own, "random/", device.type()), generator.get_state()));
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    const std::lock_guard lock(generator.mutex());
+    draft.add_whole(c10::str(own, "random/", device.type()), generator.get_state());
   }
   Json& states = draft.own["states"] = Json::object();
   for (const auto& [name, stateful] : core.statefuls) {
@@ -123,7 +131,7 @@ void draft_run(Draft& draft, EngineCore& core) {
                          "\" undefined or sparse; save dense tensors only");
       }
       keys.push_back({item.key(), c10::str(own, "state/", draft.entries.size())});
-      draft.entries.push_back(checkpoints::whole_entry(keys.back()[1], item.value()));
+      draft.add_whole(keys.back()[1], item.value());
     }
   }
   Json& averages = draft.common["averages"] = Json::array();
@@ -132,9 +140,22 @@ void draft_run(Draft& draft, EngineCore& core) {
     if (!arrays) continue;
     averages.push_back(name);
     for (const zero::Parameter& parameter : core.shards->parameters()) {
-      add_shard(draft, checkpoints::ema_prefix(name) + parameter.name, parameter,
-                arrays->at(parameter.unit));
+      draft.add_shard(checkpoints::ema_prefix(name) + parameter.name, parameter,
+                      arrays->at(parameter.unit));
     }
+  }
+}
+
+/// Otherwise tensors would lack pieces, and a checkpoint that cannot load would replace a good one.
+void require_same_shards(EngineCore& core, const Draft& draft) {
+  const zero::Ballots sums = core.sequencer().meet(
+      "the tensors to save", checkpoints::checksum(std::as_bytes(std::span(draft.sharded))));
+  for (size_t rank = 1; rank < sums.size(); ++rank) {
+    if (sums[rank] == sums[0]) continue;
+    throw PeerError(
+        c10::str("Engine::save_checkpoint: ranks 0 and ", rank,
+                 " would save different tensors; on every rank, pass the same options, ",
+                 "freeze and group alike, and keep each Ema alive"));
   }
 }
 
@@ -171,18 +192,25 @@ std::filesystem::path Engine::save_checkpoint(const std::filesystem::path& folde
     draft_buffers(*draft, engine);
     draft_window(*draft, engine);
     draft_optimizers(*draft, engine);
-    draft_run(*draft, engine);
+    draft_counters(*draft, engine);
+    draft_registered(*draft, engine);
+    require_same_shards(engine, *draft);
     in_background = options.asynchronous && copy_fits(engine, *draft);
-    if (in_background) draft->detach();
+    if (in_background) {
+      draft->detach();
+    } else if (options.asynchronous) {
+      engine.log(LogLevel::notice,
+                 "a copy of the checkpoint does not fit in host memory, so training "
+                 "waits while it is written");
+    }
   });
-  if (options.asynchronous && !in_background) {
-    engine.log(LogLevel::notice,
-               "a copy of the checkpoint does not fit in host memory, so training "
-               "waits while it is written");
-  }
   auto write = [draft = std::move(draft), destination, &mesh = engine.ranks.mesh(),
                 lane = kFirstSaveLane + static_cast<int>(engine.number)]() mutable {
-    checkpoints::write(*std::exchange(draft, nullptr), destination, mesh, lane);
+    try {
+      checkpoints::write(*std::exchange(draft, nullptr), destination, mesh, lane);
+    } catch (const PeerError& error) {
+      throw PeerError(c10::str("Engine::save_checkpoint: ", error.what()));
+    }
   };
   if (in_background) {
     engine.saving = std::async(std::launch::async, std::move(write));

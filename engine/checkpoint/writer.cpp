@@ -1,6 +1,8 @@
 #include "engine/checkpoint/writer.h"
 
-#include <ATen/ops/empty.h>
+#include <algorithm>
+#include <functional>
+#include <vector>
 
 #include "engine/files/json_file.h"
 #include "engine/files/safetensors.h"
@@ -10,14 +12,6 @@
 
 namespace tessera::checkpoints {
 namespace {
-
-int64_t bytes_per_element(const Entry& entry) {
-  return static_cast<int64_t>(c10::elementSize(entry.dtype));
-}
-
-std::vector<Range> chunks_of(const Entry& entry) {
-  return entry.range.chunks(kChunkBytes / bytes_per_element(entry));
-}
 
 /// Returns this rank's descriptions of its tensors.
 Json write_shard(const Draft& draft, const fs::path& path, int rank) {
@@ -34,7 +28,7 @@ Json write_shard(const Draft& draft, const fs::path& path, int rank) {
                   {"end", entry.range.end},
                   {"dtype", files::name_of(entry.dtype, entry.name)},
                   {"checksums", Json::array()}};
-    for (const Range& chunk : chunks_of(entry)) {
+    for (const Range& chunk : entry.chunks()) {
       const at::Tensor values = entry.read(chunk);
       piece["checksums"].push_back(checksum(files::bytes_of(values)));
       writer.append(files::bytes_of(values));
@@ -45,6 +39,15 @@ Json write_shard(const Draft& draft, const fs::path& path, int rank) {
   }
   writer.finish();
   return tensors;
+}
+
+/// Whether a reader would take so many values, so deeply nested. `values` counts them.
+bool within_limits(const Json& node, int64_t depth, int64_t& values) {
+  if (++values > files::kMaxJsonValues) return false;
+  if (!node.is_structured()) return true;
+  return depth < files::kMaxJsonDepth &&
+         std::all_of(node.begin(), node.end(),
+                     [&](const Json& each) { return within_limits(each, depth + 1, values); });
 }
 
 void publish(Json manifest, const std::vector<std::string>& reports, const Destination& to,
@@ -73,8 +76,10 @@ void publish(Json manifest, const std::vector<std::string>& reports, const Desti
   if (to.latest) manifest["latest_as"] = to.tag;
   manifest["tensors"] = std::move(tensors);
   const std::string text = seal(manifest);
-  if (std::ssize(text) > files::kMaxJsonBytes) {
-    files::refuse_file(folder / kManifest, "would be too large to load", "save fewer tensors");
+  int64_t values = 1;  // The checksum.
+  if (std::ssize(text) > files::kMaxJsonBytes || !within_limits(manifest, 0, values)) {
+    files::refuse_file(folder / kManifest, "would be too large or too deeply nested to load",
+                       "save fewer tensors, and an optimizer's long lists as tensors");
   }
   publish_text(folder / kManifest, text);
 }
@@ -101,32 +106,6 @@ std::vector<std::string> together(zero::Mesh& mesh, int lane, const char* outcom
 }
 
 }  // namespace
-
-Entry whole_entry(std::string name, const at::Tensor& tensor) {
-  const at::Tensor flat = tensor.detach().contiguous().view(-1);
-  return {std::move(name),
-          {tensor.sizes().vec()},
-          {0, flat.numel()},
-          flat.scalar_type(),
-          [flat](Range part) { return flat.slice(0, part.begin, part.end).cpu(); }};
-}
-
-int64_t Draft::bytes() const {
-  int64_t total = 0;
-  for (const Entry& entry : entries) total += entry.range.size() * bytes_per_element(entry);
-  return total;
-}
-
-void Draft::detach() {
-  for (Entry& entry : entries) {
-    const auto cut = [copy = at::empty({entry.range.size()}, entry.dtype),
-                      first = entry.range.begin](Range part) {
-      return copy.narrow(0, part.begin - first, part.size());
-    };
-    for (const Range& chunk : chunks_of(entry)) cut(chunk).copy_(entry.read(chunk));
-    entry.read = cut;
-  }
-}
 
 void write(const Draft& draft, const Destination& to, zero::Mesh& mesh, int lane) {
   const bool leads = mesh.rank() == 0;

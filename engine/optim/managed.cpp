@@ -1,10 +1,12 @@
 #include "engine/optim/managed.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <set>
 
 #include "engine/modules/muon.h"
+#include "engine/optim/placeholders.h"
 #include "engine/optim/registry.h"
 #include "tessera/error.h"
 #include "zero/comm/message.h"
@@ -26,21 +28,124 @@ struct AbsentState : torch::optim::OptimizerCloneableParamState<AbsentState> {
   void serialize(torch::serialize::OutputArchive& /*archive*/) const override { refuse_archives(); }
 };
 
+std::shared_ptr<Optimizer> build_optimizer(const Recipe& recipe, const Inventory& inventory,
+                                           zero::Shards& shards) {
+  if (recipe.optimizer_origin == Origin::object) {
+    return std::get<std::shared_ptr<Optimizer>>(recipe.optimizer);
+  }
+  const std::vector<OptimizerParamGroup> groups =
+      form_groups(recipe.rules.size(), recipe.following, recipe.members, inventory);
+  std::shared_ptr<Optimizer> built;
+  with_fp32_parameters(shards, [&] {
+    built = recipe.optimizer_origin == Origin::factory
+                ? std::get<OptimizerFactory>(recipe.optimizer)(groups)
+                : make_configured(*recipe.settings.optimizer, groups);
+  });
+  if (!built) throw UsageError("the factory of " + title(recipe.name()) + " returned null");
+  return built;
+}
+
+/// Under the config's Muon, gives AdamW what does not suit it, in the groups from `first_group` on.
+void sort_for_muon(Optimizer& optimizer, size_t first_group,
+                   const config::TrainerSettings& settings, const Inventory& inventory) {
+  const auto* muon = settings.optimizer
+                         ? std::get_if<config::MuonSettings>(&settings.optimizer->algorithm)
+                         : nullptr;
+  if (muon == nullptr) return;
+  const auto other = [&](const at::Tensor& tensor) {
+    return !suits_muon(inventory.parameters()[*inventory.find(tensor)]);
+  };
+  std::vector<OptimizerParamGroup>& groups = optimizer.param_groups();
+  for (size_t group = first_group, end = groups.size(); group < end; ++group) {
+    if (std::ranges::none_of(groups[group].params(), other)) continue;
+    const bool mixed = !std::ranges::all_of(groups[group].params(), other);
+    if (mixed) split_group(optimizer, group, other);
+    (mixed ? groups.back() : groups[group])
+        .set_options(std::make_unique<MuonOptions>(MuonOptions::for_others(*muon)));
+  }
+}
+
+/// Returns each group's `lr_mult`.
+std::vector<double> apply_rules(Optimizer& optimizer, const Recipe& recipe,
+                                const Inventory& inventory, bool groups_follow_rules) {
+  const auto rule_of = [&](const at::Tensor& tensor) -> std::optional<size_t> {
+    const std::optional<size_t> index = inventory.find(tensor);
+    return index ? recipe.following[*index] : std::nullopt;
+  };
+  std::vector<OptimizerParamGroup>& groups = optimizer.param_groups();
+  std::vector<double> lr_mults;
+  for (size_t group = 0; group < groups.size(); ++group) {
+    std::set<std::optional<size_t>> rules;
+    for (const at::Tensor& tensor : groups[group].params()) rules.insert(rule_of(tensor));
+    if (rules.empty() && groups_follow_rules && group < recipe.rules.size()) rules.insert(group);
+    // Those that follow no rule keep the group's place, and the others come last, by their rules.
+    const std::optional<size_t> own = rules.empty() ? std::nullopt : *rules.begin();
+    for (const std::optional<size_t>& rule : rules) {
+      if (rule == own) continue;
+      split_group(optimizer, group, [&](const at::Tensor& each) { return rule_of(each) == rule; });
+    }
+    if (own) apply_rule(recipe.rules[*own], groups[group].options());
+    lr_mults.push_back(own ? recipe.rules[*own].lr_mult : 1);
+  }
+  return lr_mults;
+}
+
+/// Moves a stock optimizer's state into the shards. Like the weights, rank 0's is what counts.
+void import_state(const Optimizer& optimizer, const Recipe& recipe, zero::Shards& shards) {
+  std::vector<StockState> states;
+  std::vector<int64_t> steps;
+  std::vector<uint8_t> present;
+  for (const size_t index : recipe.members) {
+    const zero::Parameter& parameter = shards.parameters()[index];
+    const StockState& state = states.emplace_back(state_of(optimizer, parameter.tensor));
+    steps.push_back(state.steps);
+    for (const at::Tensor& slot : state.slots) {
+      present.push_back(slot.defined() ? 1 : 0);
+      if (!slot.defined() || slot.sizes() == at::IntArrayRef(parameter.sizes)) continue;
+      throw UsageError(c10::str(title(recipe.name()), " holds state of shape ", slot.sizes(),
+                                " for \"", parameter.name, "\"; load the state of this model"));
+    }
+  }
+  zero::Sequencer& sequencer = shards.ranks().sequencer();
+  zero::unpack(sequencer.meet("the optimizer's first state", zero::pack(steps, present))[0], steps,
+               present);
+  sequencer.lockstep("the optimizer's first state", [&] {
+    for (size_t i = 0; i < states.size(); ++i) {
+      zero::Parameter& parameter = shards.parameters()[recipe.members[i]];
+      parameter.steps = steps[i];
+      for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
+        if (present[i * kernels::kStateSlots + slot] == 0) continue;
+        at::Tensor flat;
+        if (shards.ranks().rank() == 0) {
+          flat = parameter.flatten(states[i].slots.at(slot)).to(at::kCPU, at::kFloat);
+        }
+        shards.distribute(parameter, 0, flat, at::kFloat,
+                          [&](zero::Range part, const at::Tensor& values) {
+                            parameter.unit->state(slot).write(part, values);
+                          });
+      }
+    }
+    shards.store().finish();
+  });
+}
+
 }  // namespace
 
 Managed::Managed(const Recipe& recipe, const Inventory& inventory, zero::Shards& shards,
                  LogSink log)
-    : settings_(recipe.settings), inventory_(inventory), shards_(shards) {
-  build(recipe);
+    : settings_(recipe.settings),
+      inventory_(inventory),
+      object_(build_optimizer(recipe, inventory, shards)) {
   const size_t groups_given = object_->param_groups().size();
   const size_t groups_formed =
       form_groups(recipe.rules.size(), recipe.following, recipe.members, inventory).size();
-  sort_for_muon(0);
-  const std::vector<double> lr_mults = apply_rules(
-      recipe, recipe.optimizer_origin != Origin::object && groups_given == groups_formed);
+  sort_for_muon(*object_, 0, settings_, inventory);
+  const std::vector<double> lr_mults =
+      apply_rules(*object_, recipe, inventory,
+                  recipe.optimizer_origin != Origin::object && groups_given == groups_formed);
 
   if (is_fused(*object_)) {
-    import_state(recipe);
+    import_state(*object_, recipe, shards);
   } else {
     opaque_.emplace(*object_, shards);
     if (shards.plan().offloaded_state && shards.plan().offloaded_state->file) {
@@ -72,101 +177,6 @@ Managed::Managed(const Recipe& recipe, const Inventory& inventory, zero::Shards&
       "; scheduler: ", scheduler);
 }
 
-void Managed::build(const Recipe& recipe) {
-  if (recipe.optimizer_origin == Origin::object) {
-    object_ = std::get<std::shared_ptr<Optimizer>>(recipe.optimizer);
-    return;
-  }
-  const std::vector<OptimizerParamGroup> groups =
-      form_groups(recipe.rules.size(), recipe.following, recipe.members, inventory_);
-  with_fp32_parameters(shards_, [&] {
-    object_ = recipe.optimizer_origin == Origin::factory
-                  ? std::get<OptimizerFactory>(recipe.optimizer)(groups)
-                  : make_configured(*settings_.optimizer, groups);
-  });
-  if (!object_) throw UsageError("the factory of " + title(name()) + " returned null");
-}
-
-void Managed::sort_for_muon(size_t first_group) {
-  const auto* muon = settings_.optimizer
-                         ? std::get_if<config::MuonSettings>(&settings_.optimizer->algorithm)
-                         : nullptr;
-  if (muon == nullptr) return;
-  const auto other = [&](const at::Tensor& tensor) {
-    return !suits_muon(inventory_.parameters()[*inventory_.find(tensor)]);
-  };
-  std::vector<OptimizerParamGroup>& groups = object_->param_groups();
-  for (size_t group = first_group, end = groups.size(); group < end; ++group) {
-    if (std::ranges::none_of(groups[group].params(), other)) continue;
-    const bool mixed = !std::ranges::all_of(groups[group].params(), other);
-    if (mixed) split_group(*object_, group, other);
-    (mixed ? groups.back() : groups[group])
-        .set_options(std::make_unique<MuonOptions>(MuonOptions::for_others(*muon)));
-  }
-}
-
-std::vector<double> Managed::apply_rules(const Recipe& recipe, bool groups_follow_rules) {
-  const auto rule_of = [&](const at::Tensor& tensor) -> std::optional<size_t> {
-    const std::optional<size_t> index = inventory_.find(tensor);
-    return index ? recipe.following[*index] : std::nullopt;
-  };
-  std::vector<OptimizerParamGroup>& groups = object_->param_groups();
-  std::vector<double> lr_mults;
-  for (size_t group = 0; group < groups.size(); ++group) {
-    std::set<std::optional<size_t>> rules;
-    for (const at::Tensor& tensor : groups[group].params()) rules.insert(rule_of(tensor));
-    if (rules.empty() && groups_follow_rules && group < recipe.rules.size()) rules.insert(group);
-    // Those that follow no rule keep the group's place, and the others come last, by their rules.
-    const std::optional<size_t> own = rules.empty() ? std::nullopt : *rules.begin();
-    for (const std::optional<size_t>& rule : rules) {
-      if (rule == own) continue;
-      split_group(*object_, group, [&](const at::Tensor& each) { return rule_of(each) == rule; });
-    }
-    if (own) apply_rule(recipe.rules[*own], groups[group].options());
-    lr_mults.push_back(own ? recipe.rules[*own].lr_mult : 1);
-  }
-  return lr_mults;
-}
-
-void Managed::import_state(const Recipe& recipe) {
-  // Like the weights, the state that counts is rank 0's.
-  std::vector<StockState> states;
-  std::vector<int64_t> steps;
-  std::vector<uint8_t> present;
-  for (const size_t index : recipe.members) {
-    const zero::Parameter& parameter = shards_.parameters()[index];
-    const StockState& state = states.emplace_back(state_of(*object_, parameter.tensor));
-    steps.push_back(state.steps);
-    for (const at::Tensor& slot : state.slots) {
-      present.push_back(slot.defined() ? 1 : 0);
-      if (!slot.defined() || slot.sizes() == at::IntArrayRef(parameter.sizes)) continue;
-      throw UsageError(c10::str(title(name()), " holds state of shape ", slot.sizes(), " for \"",
-                                parameter.name, "\"; load the state of this model"));
-    }
-  }
-  zero::Sequencer& sequencer = shards_.ranks().sequencer();
-  zero::unpack(sequencer.meet("the optimizer's first state", zero::pack(steps, present))[0], steps,
-               present);
-  sequencer.lockstep("the optimizer's first state", [&] {
-    for (size_t i = 0; i < states.size(); ++i) {
-      zero::Parameter& parameter = shards_.parameters()[recipe.members[i]];
-      parameter.steps = steps[i];
-      for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
-        if (present[i * kernels::kStateSlots + slot] == 0) continue;
-        at::Tensor flat;
-        if (shards_.ranks().rank() == 0) {
-          flat = parameter.flatten(states[i].slots.at(slot)).to(at::kCPU, at::kFloat);
-        }
-        shards_.distribute(parameter, 0, flat, at::kFloat,
-                           [&](zero::Range part, const at::Tensor& values) {
-                             parameter.unit->state(slot).write(part, values);
-                           });
-      }
-    }
-    shards_.store().finish();
-  });
-}
-
 void Managed::take_over() {
   if (opaque_) return;
   object_->state().clear();
@@ -176,6 +186,13 @@ void Managed::take_over() {
 
 Managed::~Managed() {
   if (taken_over_) object_->state().erase(nullptr);
+}
+
+std::string Managed::algorithm() const {
+  const Optimizer& object = *object_;
+  if (opaque_) return c10::demangle(typeid(object).name());
+  constexpr std::array kNames = {"Adam", "SGD", "Lion", "Adagrad", "RMSprop"};
+  return kNames.at(rule_of(object, object.defaults()).index());
 }
 
 kernels::Rule Managed::rule(size_t group) const {
@@ -198,17 +215,15 @@ void Managed::add_group(const ParameterGroup& rule, const std::vector<size_t>& p
   }
   const size_t first = groups.size();
   groups.emplace_back(std::move(tensors), object_->defaults().clone());
-  sort_for_muon(first);
+  sort_for_muon(*object_, first, settings_, inventory_);
   for (size_t group = first; group < groups.size(); ++group) {
     apply_rule(rule, groups[group].options());
   }
   scheduling_->add_groups(std::vector(groups.size() - first, rule.lr_mult));
 }
 
-void Managed::regroup(const std::vector<std::vector<size_t>>& members, size_t fixed) {
+void Managed::regroup(const std::vector<std::vector<size_t>>& members) {
   std::vector<OptimizerParamGroup>& groups = object_->param_groups();
-  if (members.size() == fixed && groups.size() == fixed) return;
-  // Parameters that the saved run lacked stay where they are.
   std::set<const c10::TensorImpl*> listed;
   for (const std::vector<size_t>& group : members) {
     for (const size_t index : group)
@@ -226,7 +241,7 @@ void Managed::regroup(const std::vector<std::vector<size_t>>& members, size_t fi
     for (const size_t index : members[group]) {
       groups[group].params().push_back(inventory_.parameters()[index].tensor);
     }
-    if (fresh) sort_for_muon(group);
+    if (fresh) sort_for_muon(*object_, group, settings_, inventory_);
   }
 }
 
@@ -251,6 +266,11 @@ std::vector<std::vector<double>> Managed::hyperparameters() const {
     all.push_back(
         opaque_ ? std::vector{rate, decay_of(options).value_or(0), momentum_of(options).value_or(0)}
                 : numbers_of(rule_of(*object_, options)));
+    for (const double number : all.back()) {
+      if (std::isfinite(number)) continue;
+      throw UsageError(c10::str("group ", all.size() - 1, " of ", title(name()), " has ", number,
+                                " among its hyperparameters; make them all finite"));
+    }
   }
   return all;
 }

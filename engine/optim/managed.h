@@ -27,6 +27,9 @@ class Managed {
   const std::string& name() const { return settings_.name; }
   const std::shared_ptr<Optimizer>& object() const { return object_; }
   const std::string& description() const { return description_; }
+  /// Two optimizers' states mean the same if this is the same. Checkpoints hold it, so the classes
+  /// `Lamb` and `Muon` must keep their names.
+  std::string algorithm() const;
   Scheduling& scheduling() { return *scheduling_; }
   /// Null if the fused update stands in for the optimizer.
   OpaqueStepper* opaque() { return opaque_ ? &*opaque_ : nullptr; }
@@ -35,12 +38,12 @@ class Managed {
   /// Appends a group of these parameters, taking them out of the others.
   void add_group(const ParameterGroup& rule, const std::vector<size_t>& parameters);
 
-  /// Makes the groups after the first `fixed` those of a saved run, which added them as it went.
-  void regroup(const std::vector<std::vector<size_t>>& members, size_t fixed);
+  /// Makes these its groups. A parameter that none lists stays where it is, if its group does.
+  void regroup(const std::vector<std::vector<size_t>>& members);
 
   /// Throws, once, if the user has stepped the optimizer or its scheduler.
   void check();
-  /// Every group's hyperparameters, for ranks to compare. Throws if a rate makes no sense.
+  /// Every group's hyperparameters, for ranks to compare. Throws if one makes no sense.
   std::vector<std::vector<double>> hyperparameters() const;
   /// As they were set up, before any schedule.
   const std::vector<std::vector<double>>& first_hyperparameters() const { return first_; }
@@ -51,14 +54,8 @@ class Managed {
   double norm = 0;  ///< At the last boundary, before clipping.
 
  private:
-  void build(const Recipe& recipe);
-  void sort_for_muon(size_t first_group);
-  std::vector<double> apply_rules(const Recipe& recipe, bool groups_follow_rules);
-  void import_state(const Recipe& recipe);
-
   config::TrainerSettings settings_;
   const Inventory& inventory_;
-  zero::Shards& shards_;
   std::shared_ptr<Optimizer> object_;
   bool taken_over_ = false;
   std::string description_;

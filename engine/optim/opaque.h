@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <map>
 #include <span>
 #include <string>
@@ -14,10 +13,6 @@ namespace tessera::optim {
 
 /// Where optimizers that are not fused step.
 at::Device opaque_device(const zero::Plan& plan);
-
-/// For the body of a call. Runs `build` while the parameters are fp32 tensors on that device. Each
-/// is whole only while an operator uses it, so every rank must run the same operators.
-void with_fp32_parameters(zero::Shards& shards, const std::function<void()>& build);
 
 /// Runs an optimizer's own `step` on whole tensors. Each tensor has one rank that steps it, and
 /// keeps its state, for good. That holds at stage 0 too, where replicas could drift apart.

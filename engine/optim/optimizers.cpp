@@ -31,6 +31,21 @@ std::string exact(const std::vector<double>& numbers) {
   return text.str();
 }
 
+void drop_repeats(std::vector<at::Tensor>& group, const std::string& whom,
+                  const Inventory& inventory, const LogSink& log) {
+  std::unordered_set<const c10::TensorImpl*> seen;
+  std::erase_if(group, [&](const at::Tensor& tensor) {
+    if (inventory.is_buffer(tensor) || seen.insert(tensor.unsafeGetTensorImpl()).second) {
+      return false;
+    }
+    log(LogLevel::warning,
+        whom + " lists \"" + inventory.parameters()[index_of(inventory, tensor, whom)].name() +
+            "\" twice, as parameters() does with tied weights; it is updated once a step, where " +
+            "LibTorch would update it twice");
+    return true;
+  });
+}
+
 }  // namespace
 
 Optimizers::Optimizers(std::span<const Recipe> recipes, const Inventory& inventory,
@@ -53,20 +68,6 @@ Managed& Optimizers::named(const std::string& name) {
                                 : "there is no optimizer \"" + name + "\"; choose from " + known);
 }
 
-void Optimizers::drop_repeats(std::vector<at::Tensor>& group, const std::string& whom) const {
-  std::unordered_set<const c10::TensorImpl*> seen;
-  std::erase_if(group, [&](const at::Tensor& tensor) {
-    if (inventory_.is_buffer(tensor) || seen.insert(tensor.unsafeGetTensorImpl()).second) {
-      return false;
-    }
-    log_(LogLevel::warning,
-         whom + " lists \"" + inventory_.parameters()[index_of(inventory_, tensor, whom)].name() +
-             "\" twice, as parameters() does with tied weights; it is updated once a step, where " +
-             "LibTorch would update it twice");
-    return true;
-  });
-}
-
 void Optimizers::rescan() {
   std::vector<std::optional<Seat>> seats(inventory_.parameters().size());
   for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
@@ -75,7 +76,7 @@ void Optimizers::rescan() {
     std::vector<size_t> members;
     std::vector<OptimizerParamGroup>& groups = managed.object()->param_groups();
     for (size_t group = 0; group < groups.size(); ++group) {
-      drop_repeats(groups[group].params(), whom);
+      drop_repeats(groups[group].params(), whom, inventory_, log_);
       for (const at::Tensor& tensor : groups[group].params()) {
         if (inventory_.is_buffer(tensor) && !tensor.requires_grad()) continue;
         const size_t index = members.emplace_back(index_of(inventory_, tensor, whom));
@@ -222,6 +223,7 @@ void Optimizers::update(const std::vector<bool>& used, double scale) {
     }
   }
   shards_.ranks().sequencer().lockstep("the update", [&] { zero::update(shards_, assignments); });
+  updated_.clear();
   for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
     for (const size_t index : members[optimizer]) {
       stepped_by_[index] = optimizer;

@@ -52,8 +52,6 @@ class Optimizers {
   StateDict read_state(size_t parameter);
 
  private:
-  void drop_repeats(std::vector<at::Tensor>& group, const std::string& whom) const;
-
   const Inventory& inventory_;
   zero::Shards& shards_;
   LogSink log_;

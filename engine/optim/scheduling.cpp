@@ -4,6 +4,7 @@
 #include <torch/optim/schedulers/lr_scheduler.h>
 #include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <utility>
@@ -27,6 +28,14 @@ bool refers_to(const Scheduler& scheduler, const Optimizer& optimizer) {
   const void* address = &optimizer;
   return memmem(static_cast<const void*>(&scheduler), sizeof(Scheduler), &address,
                 sizeof(address)) != nullptr;
+}
+
+void set_rates(Optimizer& optimizer, const std::vector<std::optional<double>>& rates) {
+  std::vector<OptimizerParamGroup>& groups = optimizer.param_groups();
+  for (size_t group = 0; group < std::min(rates.size(), groups.size()); ++group) {
+    OptimizerOptions& options = groups[group].options();
+    if (rates[group] && rate_of(options)) options.set_lr(*rates[group]);
+  }
 }
 
 }  // namespace
@@ -94,7 +103,7 @@ void Scheduling::attach(const SchedulerSource& source, size_t groups_known) {
 void Scheduling::count_attachment() {
   ++attachments_;
   metrics_.clear();
-  if (resuming_) replay();
+  if (resuming_) resume(*resuming_);
 }
 
 void Scheduling::attach(const config::Schedule& schedule) {
@@ -103,7 +112,7 @@ void Scheduling::attach(const config::Schedule& schedule) {
   count_attachment();
   for (size_t group = 0; group < groups_.size(); ++group) set_rate(group, 0);
 
-  const std::optional<size_t> listed = config::listed_groups(schedule);
+  const std::optional<size_t> listed = schedule.list_length;
   if (listed && *listed != groups_.size()) {
     log_(LogLevel::warning,
          c10::str("the scheduler lists values for ", *listed, " groups, but ", title_, " has ",
@@ -159,51 +168,58 @@ std::string Scheduling::kind() const {
 }
 
 Scheduling::Progress Scheduling::progress() const {
-  if (resuming_) return *resuming_;
   const auto* stepped = std::get_if<Stepped>(&scheduler_);
-  return {kind(),   attachments_, applied_, stepped != nullptr ? steps_of(**stepped) : 0,
-          metrics_, groups_};
+  Progress now = resuming_.value_or(Progress{
+      kind(), attachments_, applied_, stepped != nullptr ? steps_of(**stepped) : 0, metrics_});
+  now.groups = groups_;
+  return now;
 }
 
-void Scheduling::resume(const Progress& saved) {
-  resuming_ = saved;
+void Scheduling::resume(Progress saved) {
   applied_ = saved.applied;
-  replay();
+  // Groups that were added since the load keep their own.
+  groups_.resize(std::max(groups_.size(), saved.groups.size()));
+  std::ranges::copy(saved.groups, groups_.begin());
+  set_rates(optimizer_, saved.rates);
+  const bool is_the_last = attachments_ >= saved.attachments && kind() == saved.kind;
+  resuming_ = std::move(saved);
+  // An earlier scheduler of the run may not even fit the groups that came after it.
+  if (is_the_last) catch_up();
 }
 
-void Scheduling::replay() {
-  const Progress& saved = *resuming_;
-  const auto* stepped = std::get_if<Stepped>(&scheduler_);
-  const auto* plateau = std::get_if<Plateau>(&scheduler_);
-  if (stepped != nullptr && kind() == saved.kind) {
-    while (steps_of(**stepped) < saved.steps) (*stepped)->step();
-    own_steps_ = steps_of(**stepped) = static_cast<unsigned>(saved.steps);
-  } else if (plateau != nullptr && kind() == saved.kind) {
+void Scheduling::catch_up() {
+  const std::optional<Progress> saved = std::exchange(resuming_, {});
+  if (!saved) return;
+  attachments_ = saved->attachments;
+  if (saved->kind != kind()) {
+    return log_(LogLevel::warning, "the scheduler of " + title_ + " was of the kind \"" +
+                                       saved->kind + "\" in the saved run and is \"" + kind() +
+                                       "\" now");
+  }
+  std::vector<std::optional<double>> rates;
+  for (const auto& group : optimizer_.param_groups()) rates.push_back(rate_of(group.options()));
+  if (const auto* stepped = std::get_if<Stepped>(&scheduler_)) {
+    while (steps_of(**stepped) < saved->steps) (*stepped)->step();
+    own_steps_ = steps_of(**stepped) = static_cast<unsigned>(saved->steps);
+  } else if (const auto* plateau = std::get_if<Plateau>(&scheduler_)) {
     auto* scheduler = plateau->get();
-    // Going back in time. It has a reference, so it cannot be assigned to.
-    if (!metrics_.empty() && typeid(*scheduler) == typeid(Plateau::element_type)) {
+    const bool goes_back = !std::exchange(metrics_, saved->metrics).empty();
+    if (goes_back && typeid(*scheduler) != typeid(Plateau::element_type)) {
+      return log_(LogLevel::warning, "the scheduler of " + title_ + " is of a derived class, " +
+                                         "which cannot go back; attach a new one before loading");
+    }
+    if (goes_back) {  // It has a reference, so it cannot be assigned to.
       std::destroy_at(scheduler);
       std::construct_at(scheduler, *fresh_plateau_);
     }
-    metrics_.clear();
-    for (const double metric : saved.metrics) step_plateau(metric);
+    if (rates.size() > plateau_groups_) return;  // It can never step again.
+    for (const double metric : metrics_) scheduler->step(static_cast<float>(metric));
   }
-  // After the steps, which have changed the rates once more.
-  groups_ = saved.groups;
-  for (size_t group = 0; group < saved.rates.size(); ++group) {
-    if (saved.rates[group]) optimizer_.param_groups()[group].options().set_lr(*saved.rates[group]);
-  }
-  if (attachments_ >= saved.attachments && kind() == saved.kind) resuming_.reset();
+  set_rates(optimizer_, rates);  // The steps have changed them once more.
 }
 
 void Scheduling::check() {
-  if (const std::optional<Progress> saved = std::exchange(resuming_, {})) {
-    attachments_ = saved->attachments;
-    if (saved->kind != kind()) {
-      log_(LogLevel::warning, "the scheduler of " + title_ + " was of the kind \"" + saved->kind +
-                                  "\" in the saved run and is \"" + kind() + "\" now");
-    }
-  }
+  catch_up();
   const auto* scheduler = std::get_if<Stepped>(&scheduler_);
   if (scheduler == nullptr) return;
   const unsigned steps = steps_of(**scheduler);
@@ -228,6 +244,7 @@ void Scheduling::step_plateau(double metric) {
     throw UsageError(title_ + " has no ReduceLROnPlateauScheduler, and the engine steps other " +
                      "schedulers by itself; remove this call, or attach one with set_scheduler");
   }
+  catch_up();
   if (optimizer_.param_groups().size() > plateau_groups_) {
     throw UsageError(title_ + " has gained groups since its ReduceLROnPlateauScheduler was " +
                      "built, which that cannot follow; attach a new one with set_scheduler");

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -49,9 +51,9 @@ class Scheduling {
   void step_plateau(double metric);
 
   Progress progress() const;
-  /// If the saved run had attached more schedulers than this one has, those that are attached
-  /// before the next update resume too.
-  void resume(const Progress& saved);
+  /// If the saved run had attached more schedulers than this one has, the last that is attached
+  /// before the next update takes its position.
+  void resume(Progress saved);
 
  private:
   using Stepped = std::shared_ptr<torch::optim::LRScheduler>;
@@ -59,7 +61,8 @@ class Scheduling {
 
   std::string kind() const;
   void count_attachment();
-  void replay();
+  /// Ends a `resume`: brings a scheduler object to the saved position, and leaves the rates.
+  void catch_up();
   void require_rates();
   void set_rate(size_t group, int64_t applied);
 
