@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <array>
+#include <exception>
 
 #include "offload/host/limits.h"
 
@@ -24,8 +25,8 @@ bool cuda_call(const char* name, Arguments... arguments) {
 }  // namespace
 
 PinnedPages::PinnedPages(int64_t bytes, c10::Device accelerator)
-    : pages_(bytes), cuda_(accelerator.is_cuda()) {
-  if (!cuda_) {
+    : pages_(bytes), accelerator_(accelerator) {
+  if (!accelerator.is_cuda() || size() == 0) {
     locked_ = pages_.lock();
     return;
   }
@@ -40,7 +41,14 @@ PinnedPages::PinnedPages(int64_t bytes, c10::Device accelerator)
 }
 
 PinnedPages::~PinnedPages() {
-  if (cuda_ && locked_) cuda_call("cudaHostUnregister", static_cast<void*>(data()));
+  if (!accelerator_.is_cuda() || !locked_ || size() == 0) return;
+  try {
+    const c10::DeviceGuard on_device(accelerator_);  // See Note [The device of a thread].
+    cuda_call("cudaDeviceSynchronize");
+    cuda_call("cudaHostUnregister", static_cast<void*>(data()));
+  } catch (const std::exception&) {
+    // The device has failed, or has gone at exit.
+  }
 }
 
 }  // namespace tessera::offload

@@ -12,6 +12,7 @@ class PinnedPages {
   PinnedPages(int64_t bytes, c10::Device accelerator);
   PinnedPages(const PinnedPages&) = delete;
   PinnedPages& operator=(const PinnedPages&) = delete;
+  /// Waits for a GPU, whose copies an exception may have left under way.
   ~PinnedPages();
 
   std::byte* data() { return pages_.data(); }
@@ -20,7 +21,7 @@ class PinnedPages {
 
  private:
   Pages pages_;
-  bool cuda_;
+  c10::Device accelerator_;
   bool locked_ = false;
 };
 

@@ -1,5 +1,6 @@
 #include "offload/queue.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -8,17 +9,33 @@
 #include <chrono>
 #include <utility>
 
+// Note [The device of a thread]
+// A new thread's current device is GPU 0. Around its calls on an event, c10 selects the event's
+// device and then the earlier one again, and selecting a GPU creates a context on it: every rank
+// would take memory on GPU 0, or fail where that is exclusive. A DeviceGuard goes back without
+// creating one, so each use of an event, on whatever thread, is inside one.
 namespace tessera::offload {
 namespace {
 
 /// The thread takes over staged work that no caller has visited for this long.
 constexpr std::chrono::milliseconds kCallersAbsence(20);
 
+void destroy_event(c10::Event* event) noexcept {
+  c10::OptionalDeviceGuard on_device;
+  try {
+    if (event->was_marked_for_recording()) on_device.reset_device(event->device());
+  } catch (const std::exception&) {
+    // The device has failed, or has gone at exit.
+  }
+  delete event;
+}
+
 }  // namespace
 
 Fence::Event Fence::record(c10::Device device) {
   if (device.is_cpu()) return nullptr;
-  auto event = std::make_shared<c10::Event>(device.type());
+  const c10::DeviceGuard on_device(device);  // See Note [The device of a thread].
+  Event event(new c10::Event(device.type()), destroy_event);
   event->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
   return event;
 }
@@ -42,7 +59,9 @@ void Fence::join(c10::Device device) const {
   }
   const Event& event = issued_.get();
   if (!event) return;
-  if (device.type() == event->device_type()) {
+  const bool on_stream = device.type() == event->device_type();
+  const c10::DeviceGuard on_device(on_stream ? device : event->device());
+  if (on_stream) {
     event->block(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
   } else {
     event->synchronize();
@@ -53,7 +72,9 @@ bool Fence::passed() const {
   if (!issued_.valid()) return true;
   if (issued_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
   const Event& event = issued_.get();
-  return !event || event->query();
+  if (!event) return true;
+  const c10::DeviceGuard on_device(event->device());
+  return event->query();
 }
 
 Queue::Queue(c10::Device device, Issue issue) : device_(device), issue_(issue) {
@@ -87,6 +108,9 @@ Fence Queue::run_staged(Stages work) { return enqueue(std::move(work), /*staged=
 
 Fence Queue::enqueue(Stages work, bool staged) {
   Lock lock(mutex_);
+  // First, since it may throw.
+  if (issue_ == Issue::from_thread && !thread_.joinable())
+    thread_ = std::thread([this] { serve(); });
   Job job{std::move(work), staged, ++tickets_};
   Fence fence;
   fence.issued_ = job.issued.get_future();
@@ -98,7 +122,6 @@ Fence Queue::enqueue(Stages work, bool staged) {
     advance(job, Patience::until_done);
     return fence;
   }
-  if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
   waiting_.push_back(std::move(job));
   // Whoever waits for ordinary work does not help with the staged work before it.
   handed_over_ |= !staged;
