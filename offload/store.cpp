@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "offload/host/pages.h"
+
 namespace tessera::offload {
 namespace {
 
@@ -11,7 +13,9 @@ constexpr int64_t kSwapBuffersPerChunk = 4;
 std::function<at::Tensor()> chunk_maker(Store& store) {
   return [&store] {
     const int64_t bytes = store.options().chunk_numel * static_cast<int64_t>(sizeof(float));
-    return store.allocate_for_transfer(MemoryKind::buffers, at::kByte, bytes);
+    at::Tensor buffer = store.allocate_for_transfer(MemoryKind::buffers, at::kByte, bytes);
+    keep_out_of_forks(buffer.data_ptr(), bytes);
+    return buffer;
   };
 }
 

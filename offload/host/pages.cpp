@@ -79,4 +79,8 @@ void Pages::prefer_node(int numa_node) {
           long{MPOL_MF_MOVE});
 }
 
+void keep_out_of_forks(void* data, int64_t bytes) {
+  if (bytes > 0) madvise(data, bytes, MADV_DONTFORK);
+}
+
 }  // namespace tessera::offload

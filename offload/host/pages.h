@@ -33,4 +33,8 @@ class Pages {
   int64_t size_ = 0;
 };
 
+/// Leaves page-aligned memory out of forked children. open(2) asks this of the buffer of a direct
+/// transfer, which a fork on another thread could otherwise corrupt.
+void keep_out_of_forks(void* data, int64_t bytes);
+
 }  // namespace tessera::offload

@@ -81,6 +81,7 @@ class SwapFile::Impl {
         io_(checked(options), means),
         fd_(open_nameless(folder_)),
         direct_(means.direct && enable_direct(fd_)) {
+    keep_out_of_forks(partial_page_.data(), partial_page_.size());
     if (!direct_) posix_fadvise(fd_, 0, 0, POSIX_FADV_RANDOM);  // Read-ahead would stay cached.
   }
   ~Impl() { close(fd_); }
@@ -136,7 +137,7 @@ class SwapFile::Impl {
   // The rest of the page may be another thread's range, hence the lock.
   void move_within_page(const IoRange& range) {
     if (range.bytes == 0) return;
-    alignas(kAlignment) std::byte page[kAlignment]{};
+    std::byte* page = partial_page_.data();
     const int64_t start = align_down(range.offset, kAlignment);
     std::byte* part = page + (range.offset - start);
     const std::lock_guard lock(partial_page_mutex_);
@@ -153,6 +154,7 @@ class SwapFile::Impl {
   void move_pages(const IoRange& range) {
     if (direct_ && misalignment(range.data, kAlignment) == 0) return move_aligned(range);
     const Pages bounce(direct_ ? std::min(range.bytes, kStagingBytes) : 0);
+    keep_out_of_forks(bounce.data(), bounce.size());
     for (int64_t done = 0; done < range.bytes; done += kStagingBytes) {
       const IoRange piece = range.slice(done, std::min(kStagingBytes, range.bytes - done));
       direct_ ? move_through(bounce.data(), piece) : move_aligned(piece);
@@ -191,6 +193,7 @@ class SwapFile::Impl {
 
   std::filesystem::path folder_;
   BlockIo io_;
+  Pages partial_page_{kAlignment};
   int fd_;
   bool direct_;
   std::mutex reserve_mutex_;

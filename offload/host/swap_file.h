@@ -30,7 +30,7 @@ struct SwapMeans {
 ///
 /// Several threads may call it at once on different ranges. Any offset, size and address work;
 /// multiples of kAlignment avoid a copy. A failure is a FileError, thrown once no request of that
-/// call is in flight.
+/// call is in flight. Where the process may fork, pass memory that `keep_out_of_forks` has had.
 class SwapFile {
  public:
   static constexpr int64_t kAlignment = 4096;
