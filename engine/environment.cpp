@@ -79,6 +79,16 @@ const Launcher* innermost_launcher() {
   return echoes ? outer : &kTorchrun;
 }
 
+/// There each rank would train alone, or take the step of Hydra's proxies for its own.
+void refuse_hydra_without_size(const Launcher* launcher) {
+  const std::optional<std::string> id = variable("PMI_ID");
+  if ((launcher != nullptr && launcher != &kSlurm) || !id || !variable(kHydra.local_rank)) return;
+  if (launcher == nullptr && id == "0" && variable("MPI_LOCALNRANKS") == "1") return;
+  throw UsageError(
+      "mpiexec -pmi-port does not tell a process how many ranks there are; leave that flag out, "
+      "set WORLD_SIZE and RANK, or use World::from_broadcast");
+}
+
 bool is_on_one_machine(const Launcher& launcher, int size) {
   if (&launcher == &kSlurm) return variable("SLURM_STEP_NUM_NODES") == "1";
   const char* name = &launcher == &kOpenMpi ? "OMPI_COMM_WORLD_LOCAL_SIZE"
@@ -118,7 +128,8 @@ std::string host_of_rank_0(const Launcher& launcher, int rank, int size) {
 std::string job_name(const Launcher& launcher) {
   if (&launcher == &kOpenMpi) return variable("PMIX_NAMESPACE").value_or("");
   const std::optional<std::string> job = variable("SLURM_JOB_ID");
-  if (&launcher != &kSlurm || !job) return "";
+  if (&launcher == &kTorchrun || !job) return "";
+  if (&launcher == &kHydra) return *job;  // It has no name of its own for a job.
   return *job + "." + variable("SLURM_STEP_ID").value_or("");
 }
 
@@ -141,6 +152,7 @@ std::optional<std::string> variable(const char* name) {
 
 Launch launch_from_environment() {
   const Launcher* launcher = innermost_launcher();
+  refuse_hydra_without_size(launcher);
   if (launcher == nullptr) return {};
   const int size = size_from(*launcher).value_or(1);
   const std::optional<int> local_rank = integer_variable(launcher->local_rank, 0, kMostRanks);

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
-#include "zero/comm/mesh.h"
+#include "zero/comm/rendezvous.h"
 
 namespace tessera {
 

@@ -1,8 +1,10 @@
 #include "tessera/world.h"
 
-#include <mutex>
+#include <algorithm>
+#include <array>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <utility>
+#include <vector>
 
 #include "engine/environment.h"
 #include "engine/world_access.h"
@@ -14,9 +16,10 @@ namespace {
 
 /// One of the user's collectives, on a host copy of `tensor`, which it returns. Whatever is wrong
 /// with the tensor shows before the exchanges, and the ranks compare its dtype, shape and `detail`.
-at::Tensor collective(zero::Ranks& ranks, const char* name, const at::Tensor& tensor,
+at::Tensor collective(const World& world, const char* name, const at::Tensor& tensor,
                       const std::string& detail,
                       const std::function<void(at::Tensor&)>& exchanges) {
+  zero::Ranks& ranks = WorldAccess::ranks(world);
   at::Tensor copy;
   ranks.sequencer().call({.name = name}, [&](const zero::Ballots& /*ballots*/) {
     if (!tensor.defined() || tensor.layout() != at::kStrided) {
@@ -46,24 +49,37 @@ World through_group(Group& group, at::Device device, const WorldOptions& options
   return World::from_broadcast(group.getRank(), group.getSize(), broadcast, options);
 }
 
+bool is_of_this_machine(const std::string& address) {
+  try {
+    return zero::is_loopback(address) || zero::address_facing(address) == address;
+  } catch (const UsageError&) {
+    return false;  // There is no route to it.
+  }
+}
+
 /// Where the others look for this process. MASTER_ADDR may be that of a larger job's first machine.
 std::string name_for_peers() {
   const std::optional<std::string> named = variable("MASTER_ADDR");
   if (!named) return zero::host_name();
   try {
-    const std::string address = zero::address_of(*named);
-    const bool is_own = zero::is_loopback(address) || zero::address_facing(address) == address;
-    return is_own ? *named : zero::host_name();
+    return is_of_this_machine(zero::address_of(*named)) ? *named : zero::host_name();
   } catch (const UsageError&) {
     return *named;  // Connecting reports it, on every rank.
   }
 }
 
-at::Device device_for(const std::string& backend) {
-  return backend == "nccl" ? at::kCUDA : at::kCPU;
+/// Of the tensors that a group takes. With no index, it is the thread's current one.
+template <class Group>
+at::Device device_for(const Group& group) {
+  return group.getBackendName() == "nccl" ? group.getBoundDeviceId().value_or(at::kCUDA) : at::kCPU;
 }
 
 }  // namespace
+
+zero::Ranks& WorldAccess::ranks(const World& world) {
+  if (!world.ranks_) throw UsageError("this World has been moved from; pass a copy of it instead");
+  return *world.ranks_;
+}
 
 World::World(std::shared_ptr<zero::Ranks> ranks) : ranks_(std::move(ranks)) {}
 
@@ -82,11 +98,16 @@ World World::from_environment(const WorldOptions& options) {
 World World::single_process() { return WorldAccess::connect({}); }
 
 World World::from_group(c10d::ProcessGroup& group, const WorldOptions& options) {
-  return through_group(group, device_for(group.getBackendName()), options);
+  // Its name is only that of its default backend, and it may have none.
+  const std::vector<at::Device> served = group.getDeviceTypes();
+  if (served.empty()) return through_group(group, device_for(group), options);
+  if (std::ranges::any_of(served, &at::Device::is_cpu))
+    return through_group(group, at::kCPU, options);
+  return through_group(group, group.getBoundDeviceId().value_or(served.front()), options);
 }
 
 World World::from_group(c10d::Backend& group, const WorldOptions& options) {
-  return through_group(group, device_for(group.getBackendName()), options);
+  return through_group(group, device_for(group), options);
 }
 
 World World::from_broadcast(int rank, int size,
@@ -104,10 +125,10 @@ World World::from_broadcast(int rank, int size,
                                .shared_memory = options.shared_memory});
 }
 
-int World::rank() const { return ranks_->rank(); }
-int World::size() const { return ranks_->size(); }
-int World::local_rank() const { return ranks_->local_rank(); }
-int World::local_size() const { return ranks_->local_size(); }
+int World::rank() const { return WorldAccess::ranks(*this).rank(); }
+int World::size() const { return WorldAccess::ranks(*this).size(); }
+int World::local_rank() const { return WorldAccess::ranks(*this).local_rank(); }
+int World::local_size() const { return WorldAccess::ranks(*this).local_size(); }
 
 void World::all_reduce(const at::Tensor& tensor, ReduceOp op) const {
   constexpr std::array<const char*, 4> kNames = {" (sum)", " (mean)", " (min)", " (max)"};
@@ -116,7 +137,7 @@ void World::all_reduce(const at::Tensor& tensor, ReduceOp op) const {
     throw UsageError("World::all_reduce: a mean needs a floating-point tensor; convert it, or sum");
   }
   overwrite(tensor,
-            collective(*ranks_, "World::all_reduce", tensor, kNames.at(static_cast<size_t>(op)),
+            collective(*this, "World::all_reduce", tensor, kNames.at(static_cast<size_t>(op)),
                        [&](at::Tensor& copy) { ranks_->all_reduce(copy, op); }));
 }
 
@@ -127,7 +148,7 @@ double World::all_reduce(double value, ReduceOp op) const {
 
 at::Tensor World::all_gather(const at::Tensor& tensor) const {
   const auto gather = [&](at::Tensor& copy) { copy = ranks_->all_gather(copy); };
-  const at::Tensor all = collective(*ranks_, "World::all_gather", tensor, "", gather);
+  const at::Tensor all = collective(*this, "World::all_gather", tensor, "", gather);
   return all.to(tensor.device());
 }
 
@@ -137,13 +158,14 @@ void World::broadcast(const at::Tensor& tensor, int root) const {
                               "; pass a root from 0 to ", size() - 1));
   }
   const at::Tensor values =
-      collective(*ranks_, "World::broadcast", tensor, c10::str(" from rank ", root),
+      collective(*this, "World::broadcast", tensor, c10::str(" from rank ", root),
                  [&](at::Tensor& copy) { ranks_->broadcast(copy, root); });
   if (rank() != root) overwrite(tensor, values);
 }
 
 void World::barrier() const {
-  ranks_->sequencer().call({.name = "World::barrier"}, [](const zero::Ballots& /*ballots*/) {});
+  WorldAccess::ranks(*this).sequencer().call({.name = "World::barrier"},
+                                             [](const zero::Ballots& /*ballots*/) {});
 }
 
 }  // namespace tessera

@@ -6,7 +6,8 @@
 namespace tessera {
 
 struct WorldAccess {
-  static zero::Ranks& ranks(const World& world) { return *world.ranks_; }
+  /// Throws `UsageError` for a world that has been moved from.
+  static zero::Ranks& ranks(const World& world);
   static World connect(const zero::Rendezvous& rendezvous, std::optional<int> local_rank = {}) {
     return World(std::make_shared<zero::Ranks>(rendezvous, local_rank));
   }

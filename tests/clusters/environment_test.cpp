@@ -1,5 +1,6 @@
 #include "engine/environment.h"
 
+#include <c10/util/StringUtil.h>
 #include <gmock/gmock.h>
 #include <unistd.h>
 
@@ -119,6 +120,24 @@ TEST(Mpich, WinsOverTheStepOfItsProxiesButIsNotTakenForSrun) {
   EXPECT_THAT([&] { read_from(hydra); },
               ThrowsMessage<UsageError>(HasSubstr("MASTER_ADDR is not set")));
   EXPECT_EQ(read_from(kStep + "PMI_SIZE=4 PMI_RANK=3").host, "n09");
+}
+
+TEST(Mpich, JobsThatShareANodeGetPortsOfTheirOwn) {
+  const std::string hydra = " PMI_SIZE=2 PMI_RANK=1 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 ";
+  EXPECT_NE(read_from(kStep + hydra).port, read_from(kStep + hydra + "SLURM_JOB_ID=42").port);
+  // The ranks on mpiexec's own machine may be in no step.
+  EXPECT_EQ(read_from(kStep + hydra).port, read_from(kBatch + hydra).port);
+}
+
+// As MPICH 4.0's mpiexec -pmi-port sets them.
+TEST(Mpich, RanksThatAreNotToldTheirNumberDoNotTrainAlone) {
+  const std::string hydra = " PMI_PORT=n08:44559 PMI_ID=0 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 ";
+  for (const std::string& around : {std::string(), kStep}) {
+    EXPECT_THAT([&] { read_from(around + hydra); },
+                ThrowsMessage<UsageError>(HasSubstr("-pmi-port")));
+  }
+  EXPECT_EQ(read_from(hydra + "MPI_LOCALNRANKS=1").size, 1);
+  EXPECT_EQ(read_from(hydra + "WORLD_SIZE=2 RANK=1 MASTER_ADDR=n08").rank, 1);
 }
 
 TEST(TheRanksFlag, StartsRanksOnlyWhereNoLauncherHas) {

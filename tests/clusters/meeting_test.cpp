@@ -8,17 +8,23 @@
 
 #include <chrono>
 #include <cstdlib>
+#include <filesystem>
+#include <iterator>
+#include <stdexcept>
 #include <string>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <utility>
 #include <vector>
 
 #include "engine/world_access.h"
 #include "tessera/engine.h"
 #include "tessera/error.h"
 #include "tests/support/ranks.h"
+#include "zero/comm/message.h"
+#include "zero/comm/sockets.h"
 
 namespace tessera::testing {
 namespace {
@@ -77,6 +83,44 @@ TEST(AGlooGroup, WhoseRank0CannotListenIsRefusedOnEveryRank) {
   for (const RankOutcome& outcome : kBadAddress.run()) {
     EXPECT_EQ(outcome.exit_code, 0) << outcome.output;
   }
+}
+
+auto open_files() {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+}
+
+/// What rank 0 tells the others, under this MASTER_ADDR. The broadcast then fails.
+std::string announced_host(const char* master) {
+  setenv("MASTER_ADDR", master, 1);
+  std::string host;
+  const auto overhear = [&](void* data, size_t bytes) {
+    zero::unpack({static_cast<const char*>(data), bytes}, host);
+    throw std::runtime_error("no more");
+  };
+  EXPECT_THROW(World::from_broadcast(0, 2, overhear), PeerError);
+  return host;
+}
+
+const Scenario kAnnounce("announce", [](const std::string& /*argument*/) {
+  const auto files = open_files();
+  EXPECT_EQ(announced_host("127.0.0.1"), "127.0.0.1");
+  EXPECT_EQ(open_files(), files);
+  // Like another machine's address, this is none of this one's. Unlike one, it leads nowhere else.
+  EXPECT_EQ(announced_host("0.0.0.0"), zero::host_name());
+});
+
+TEST(ABroadcast, NamesRank0ByMasterAddrOnlyIfThatIsItsOwnMachine) {
+  const RankOutcome outcome = kAnnounce.run({.ranks = 1})[0];
+  EXPECT_EQ(outcome.exit_code, 0) << outcome.output;
+}
+
+TEST(AWorld, ThatWasMovedFromSaysSo) {
+  World world = World::single_process();
+  const World taken = std::move(world);
+  // NOLINTBEGIN(bugprone-use-after-move,clang-analyzer-cplusplus.Move)
+  EXPECT_THROW(world.rank(), UsageError);
+  EXPECT_THROW(world.all_reduce(1.0), UsageError);
+  // NOLINTEND(bugprone-use-after-move,clang-analyzer-cplusplus.Move)
 }
 
 const Scenario kBound("bound", [](const std::string& argument) {

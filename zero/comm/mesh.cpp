@@ -1,39 +1,25 @@
 #include "zero/comm/mesh.h"
 
-// LibTorch's headers show Gloo only under the macros that LibTorch itself was built with.
-#define USE_DISTRIBUTED
-#define USE_C10D_GLOO
-
-#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/util/StringUtil.h>
 
-#include <cstdlib>
-#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <algorithm>
+#include <limits>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <utility>
 
+#include "offload/host/limits.h"
 #include "tessera/error.h"
+#include "zero/comm/gloo_link.h"
 #include "zero/comm/message.h"
-#include "zero/comm/rendezvous.h"
-#include "zero/comm/sockets.h"
 
 namespace tessera::zero {
 namespace {
 
 /// A message up to this size, with its length, is shared in one exchange.
 constexpr size_t kHeadBytes = 4096;
-constexpr int kUnansweredTag = 1 << 30;
-
-c10::intrusive_ptr<c10d::Backend> connect_gloo(const Meeting& meeting,
-                                               const Rendezvous& rendezvous) {
-  using Gloo = c10d::ProcessGroupGloo;
-  const auto options = Gloo::Options::create(rendezvous.timeout);
-  options->threads = 1;
-  const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME");
-  const std::string named = interfaces != nullptr ? interfaces : "";
-  options->devices.push_back(
-      named.empty() ? Gloo::createDeviceForHostname(address_facing(meeting.address))
-                    : Gloo::createDeviceForInterface(named.substr(0, named.find(','))));
-  return c10::make_intrusive<Gloo>(meeting.store, rendezvous.rank, rendezvous.size, options);
-}
+/// c10d hands a time-out to poll() as an int, and adds it to clocks that count nanoseconds.
+constexpr std::chrono::milliseconds kLongestTimeout(std::numeric_limits<int>::max());
 
 at::Tensor bytes_from(std::string& text, size_t first) {
   if (first >= text.size()) return {};
@@ -47,14 +33,15 @@ std::string first_line(const std::exception& error) {
 
 }  // namespace
 
-Mesh::Mesh(const Rendezvous& rendezvous)
-    : rank_(rendezvous.rank), size_(rendezvous.size), timeout_(rendezvous.timeout) {
+Mesh::Mesh(const Rendezvous& rendezvous) : rank_(rendezvous.rank), size_(rendezvous.size) {
+  set_timeout(rendezvous.timeout);
   if (size_ == 1) return;
   Rendezvous settled = rendezvous;
+  settled.timeout = timeout_;
   try {
     const Meeting meeting = meet(settled);
     store_ = meeting.store;
-    gloo_ = connect_gloo(meeting, settled);
+    gloo_ = std::make_unique<GlooLink>(meeting, settled);
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
@@ -63,13 +50,26 @@ Mesh::Mesh(const Rendezvous& rendezvous)
                              "; check that every rank has started and can reach that address (",
                              first_line(error), ")"));
   }
-  const std::string place = rendezvous.shared_memory ? machine_identity() : "";
-  if (std::ranges::count(share(place), place) != size_ || place.empty()) return;
-  rings_ =
-      SharedRings::connect(rank_, size_, [this](const std::string& own) { return share(own); });
+  const Share with_all = [this](const std::string& own) { return share(own); };
+  neighbours_ = find_neighbours(rank_, with_all);
+  const bool wanted = rendezvous.shared_memory && neighbours_.count == size_;
+  if (std::ranges::count(share(wanted ? "yes" : "no"), "yes") != size_) return;
+  const bool has_core = neighbours_.sharers_of_cores <= offload::usable_cores();
+  rings_ = SharedRings::connect(
+      rank_, size_, has_core ? SharedRings::Waiting::spins_first : SharedRings::Waiting::sleeps,
+      with_all);
 }
 
 Mesh::~Mesh() = default;
+
+void Mesh::set_timeout(std::chrono::milliseconds timeout) {
+  // To c10d, 0 means no limit in some calls and no patience in others.
+  if (size_ > 1 && timeout.count() <= 0) {
+    throw UsageError(c10::str("WorldOptions::timeout is ", timeout.count(),
+                              " ms; it must be positive, and milliseconds::max() waits longest"));
+  }
+  timeout_ = std::min(timeout, kLongestTimeout);
+}
 
 void Mesh::require_connection() {
   const std::lock_guard lock(mutex_);
@@ -78,9 +78,17 @@ void Mesh::require_connection() {
 
 void Mesh::exchange(int tag, PerRank sends, PerRank receives) {
   if (size_ == 1) return;
-  if (!shares_memory(tag)) return exchange_over_gloo(tag, sends, receives);
-  Transfer transfer = prepare(sends, receives);
-  advance(tag, transfer, offload::Patience::until_done);
+  if (shares_memory(tag)) {
+    Transfer transfer = prepare(sends, receives);
+    advance(tag, transfer, offload::Patience::until_done);
+    return;
+  }
+  require_connection();
+  try {
+    gloo_->exchange(tag, sends, receives, timeout_);
+  } catch (const LinkFailure& failure) {
+    fail(failure);
+  }
 }
 
 Mesh::Transfer Mesh::prepare(PerRank sends, PerRank receives) const {
@@ -102,33 +110,10 @@ bool Mesh::advance(int tag, Transfer& transfer, offload::Patience patience) {
   }
   try {
     rings_->exchange(tag, transfer.sends, transfer.receives, timeout_);
-  } catch (const SharedRings::Failure& failure) {
-    fail(failure.peer, failure.silent);
+  } catch (const LinkFailure& failure) {
+    fail(failure);
   }
   return true;
-}
-
-void Mesh::exchange_over_gloo(int tag, PerRank sends, PerRank receives) {
-  require_connection();
-  std::vector<std::pair<int, c10::intrusive_ptr<c10d::Work>>> works;
-  int peer = 0;
-  try {
-    for (const bool receiving : {true, false}) {
-      for (int distance = 1; distance < size_; ++distance) {
-        peer = (rank_ + (receiving ? size_ - distance : distance)) % size_;
-        std::vector<at::Tensor> tensor{(receiving ? receives : sends)[peer]};
-        if (!tensor[0].defined() || tensor[0].numel() == 0) continue;
-        works.emplace_back(
-            peer, receiving ? gloo_->recv(tensor, peer, tag) : gloo_->send(tensor, peer, tag));
-      }
-    }
-    for (const auto& work : works) {
-      peer = work.first;
-      work.second->wait(timeout_);
-    }
-  } catch (const std::exception& error) {
-    fail(peer, first_line(error).find("Timed out") != std::string::npos);
-  }
 }
 
 std::vector<std::string> Mesh::share(const std::string& message, int tag) {
@@ -154,25 +139,25 @@ std::vector<std::string> Mesh::share(const std::string& message, int tag) {
 }
 
 void Mesh::sever(const std::string& reason) {
-  {
-    const std::lock_guard lock(mutex_);
-    if (size_ == 1 || !severed_.empty()) return;
-    severed_ = reason;
-  }
+  std::unique_lock lock(mutex_);
+  if (size_ == 1 || !severed_.empty()) return;
+  severed_ = reason;
+  const std::vector<std::function<void()>> releases = std::exchange(releases_, {});
+  lock.unlock();
   if (rings_) rings_->leave();
-  // Gloo offers no abort, but a receive that times out closes every connection.
-  std::vector<at::Tensor> never{at::empty({1}, at::kByte)};
-  for (int peer = 0; peer < size_; ++peer) {
-    try {
-      if (peer != rank_)
-        gloo_->recv(never, peer, kUnansweredTag)->wait(std::chrono::milliseconds(1));
-    } catch (const std::exception&) {
-      // As intended.
-    }
-  }
+  gloo_->leave();
+  for (const auto& release : releases) release();
 }
 
-void Mesh::fail(int peer, bool silent) {
+void Mesh::on_sever(std::function<void()> release) {
+  std::unique_lock lock(mutex_);
+  if (severed_.empty()) return releases_.push_back(std::move(release));
+  lock.unlock();
+  release();
+}
+
+void Mesh::fail(const LinkFailure& failure) {
+  const auto [peer, silent] = failure;
   const double seconds = std::chrono::duration<double>(timeout()).count();
   sever(silent ? c10::str("rank ", rank_, " waited ", seconds, " s for rank ", peer,
                           ", which has stalled or has not reached this call; if it is only slow, "

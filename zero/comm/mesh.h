@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <atomic>
 #include <chrono>
 #include <functional>
 #include <memory>
@@ -11,32 +12,14 @@
 #include <vector>
 
 #include "offload/queue.h"
+#include "zero/comm/link.h"
+#include "zero/comm/neighbours.h"
+#include "zero/comm/rendezvous.h"
 #include "zero/comm/shared_rings.h"
-
-namespace c10d {
-class Backend;
-class Store;
-}  // namespace c10d
 
 namespace tessera::zero {
 
-/// How a rank finds the others.
-struct Rendezvous {
-  int rank = 0;
-  int size = 1;
-  std::string host = {};
-  int port = 0;
-  /// The launcher serves the store at that address. Otherwise rank 0 does.
-  bool served_by_launcher = false;
-  std::string prefix = {};
-  /// If set, rank 0 picks the port, and this copies its address to the other ranks.
-  std::function<void(void* data, size_t bytes)> broadcast = {};
-  std::chrono::milliseconds timeout = {};
-  bool shared_memory = true;
-};
-
-/// One tensor per rank. This rank's own, and any that is undefined or empty, does not travel.
-using PerRank = std::span<const at::Tensor>;
+class GlooLink;
 
 /// A connection from this rank to each other one, for host memory: through shared memory if all
 /// are on one machine, and otherwise over Gloo. A rank that is lost, or silent for the time-out,
@@ -50,9 +33,10 @@ class Mesh {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  const Neighbours& neighbours() const { return neighbours_; }
   std::chrono::milliseconds timeout() const { return timeout_; }
   int64_t buffer_bytes() const { return rings_ ? rings_->bytes() : 0; }
-  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+  void set_timeout(std::chrono::milliseconds timeout);
   const c10::intrusive_ptr<c10d::Store>& store() const { return store_; }
 
   /// Blocks. Threads may exchange at the same time under different tags. Tag 0 is the caller's.
@@ -74,20 +58,24 @@ class Mesh {
 
   /// Closes the connections for good, so that no rank goes on waiting for this one.
   void sever(const std::string& reason);
+  /// `release` runs once the mesh is severed, on the thread that does it, and must not throw.
+  void on_sever(std::function<void()> release);
+  /// Throws `PeerError`, with the reason, if the mesh has been severed.
+  void require_connection();
 
  private:
-  void exchange_over_gloo(int tag, PerRank sends, PerRank receives);
-  void require_connection();
-  [[noreturn]] void fail(int peer, bool silent);
+  [[noreturn]] void fail(const LinkFailure& failure);
 
   int rank_;
   int size_;
   std::atomic<std::chrono::milliseconds> timeout_;
   c10::intrusive_ptr<c10d::Store> store_;
-  c10::intrusive_ptr<c10d::Backend> gloo_;
+  std::unique_ptr<GlooLink> gloo_;
+  Neighbours neighbours_;
   std::unique_ptr<SharedRings> rings_;
   std::mutex mutex_;
   std::string severed_;
+  std::vector<std::function<void()>> releases_;
 };
 
 }  // namespace tessera::zero

@@ -1,14 +1,6 @@
 #include "zero/comm/ranks.h"
 
 #include <ATen/ops/empty.h>
-#include <c10/core/GradMode.h>
-#include <sched.h>
-
-#include <algorithm>
-#include <cstring>
-
-#include "zero/comm/message.h"
-#include "zero/comm/sockets.h"
 
 namespace tessera::zero {
 namespace {
@@ -23,20 +15,6 @@ at::Tensor reduce_rows(const at::Tensor& rows, ReduceOp op) {
   return op == ReduceOp::mean ? sum / rows.size(0) : sum;
 }
 
-int count_sharers_of_cores(Mesh& mesh, const std::vector<std::string>& hosts) {
-  cpu_set_t own;
-  if (sched_getaffinity(0, sizeof(own), &own) != 0) std::memset(&own, 0xff, sizeof(own));
-  const std::vector<std::string> masks = mesh.share(pack(own));
-  int sharers = 0;
-  for (int peer = 0; peer < mesh.size(); ++peer) {
-    cpu_set_t common;
-    unpack(masks[peer], common);
-    CPU_AND(&common, &common, &own);
-    if (hosts[peer] == hosts[mesh.rank()] && CPU_COUNT(&common) > 0) ++sharers;
-  }
-  return sharers;
-}
-
 }  // namespace
 
 Ranks::Ranks(const Rendezvous& rendezvous, std::optional<int> local_rank)
@@ -46,13 +24,8 @@ Ranks::Ranks(const Rendezvous& rendezvous, std::optional<int> local_rank)
           [this] {
             for (const auto& channel : channels_) channel->finish();
           },
-          [this] { hand_over(); }) {
-  const std::vector<std::string> hosts = mesh_.share(machine_identity());
-  const auto mine = hosts.begin() + rank();
-  local_size_ = static_cast<int>(std::ranges::count(hosts, *mine));
-  local_rank_ = local_rank.value_or(static_cast<int>(std::count(hosts.begin(), mine, *mine)));
-  sharers_of_cores_ = count_sharers_of_cores(mesh_, hosts);
-}
+          [this] { hand_over(); }),
+      local_rank_(local_rank.value_or(mesh_.neighbours().place)) {}
 
 Channel& Ranks::channel(at::Device device) {
   for (const auto& channel : channels_) {

@@ -20,9 +20,8 @@ class Ranks {
   int rank() const { return mesh_.rank(); }
   int size() const { return mesh_.size(); }
   int local_rank() const { return local_rank_; }
-  int local_size() const { return local_size_; }
-  /// The ranks that may run on this one's cores, itself included: fewer if a launcher binds them.
-  int sharers_of_cores() const { return sharers_of_cores_; }
+  int local_size() const { return mesh_.neighbours().count; }
+  int sharers_of_cores() const { return mesh_.neighbours().sharers_of_cores; }
   Mesh& mesh() { return mesh_; }
   Sequencer& sequencer() { return sequencer_; }
 
@@ -48,9 +47,7 @@ class Ranks {
   Mesh mesh_;
   std::vector<std::unique_ptr<Channel>> channels_;
   Sequencer sequencer_;
-  int local_rank_ = 0;
-  int local_size_ = 1;
-  int sharers_of_cores_ = 1;
+  int local_rank_;
   int64_t engines_ = 0;
 };
 

@@ -1,7 +1,9 @@
 #include "zero/comm/rendezvous.h"
 
 #include <c10/util/Exception.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -12,6 +14,7 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
+#include <utility>
 #include <vector>
 
 #include "tessera/error.h"
@@ -29,18 +32,7 @@ namespace {
 
 constexpr auto kRollInterval = std::chrono::milliseconds(5);
 
-class Patience {
- public:
-  explicit Patience(std::chrono::milliseconds timeout) : timeout_(timeout) {}
-  bool is_over() const {
-    const auto waited = std::chrono::steady_clock::now() - start_;
-    return std::chrono::duration_cast<std::chrono::milliseconds>(waited) >= timeout_;
-  }
-
- private:
-  std::chrono::milliseconds timeout_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-};
+using Clock = std::chrono::steady_clock;
 
 std::string fresh_name() {
   std::random_device entropy;
@@ -51,6 +43,9 @@ std::string fresh_name() {
 std::optional<int> listen_and_broadcast(Rendezvous& rendezvous) {
   constexpr size_t kTextBytes = 1000;
   std::optional<int> listener;
+  const auto close_unless_returned = c10::make_scope_exit([&] {
+    if (listener) close(*listener);
+  });
   std::string refusal;
   try {
     if (rendezvous.rank == 0) listener = listen_on(rendezvous.host, rendezvous.port);
@@ -63,10 +58,11 @@ std::optional<int> listen_and_broadcast(Rendezvous& rendezvous) {
   rendezvous.broadcast(message.data(), message.size());
   unpack(message, rendezvous.host, rendezvous.port, refusal);
   if (!refusal.empty()) throw UsageError(refusal);
-  return listener;
+  return std::exchange(listener, std::nullopt);
 }
 
 c10::intrusive_ptr<c10d::Store> open_store(Rendezvous& rendezvous) {
+  const BlockSigpipe quiet;
   c10d::TCPStoreOptions options;
   options.isServer = rendezvous.rank == 0 && !rendezvous.served_by_launcher;
   options.waitWorkers = false;
@@ -100,9 +96,9 @@ std::string call_roll(c10d::Store& store, const Rendezvous& rendezvous) {
   };
   std::vector<int> absent(rendezvous.size - 1);
   std::iota(absent.begin(), absent.end(), 1);
-  const Patience patience(rendezvous.timeout);
+  const auto deadline = Clock::now() + rendezvous.timeout;
   for (std::erase_if(absent, has_come); !absent.empty(); std::erase_if(absent, has_come)) {
-    if (patience.is_over()) {
+    if (Clock::now() >= deadline) {
       throw std::runtime_error(
           c10::str("rank ", absent[0], " has not come",
                    absent.size() > 1 ? c10::str(", nor have ", absent.size() - 1, " more") : ""));
@@ -116,7 +112,7 @@ std::string call_roll(c10d::Store& store, const Rendezvous& rendezvous) {
 /// The part of every other rank. Returns the session's name, and may open `store` anew.
 std::string answer_roll(c10::intrusive_ptr<c10d::Store>& store, Rendezvous& rendezvous) {
   const std::string name = fresh_name();
-  const Patience patience(rendezvous.timeout);
+  const auto deadline = Clock::now() + rendezvous.timeout;
   std::string session;
   while (session.empty()) {
     try {
@@ -124,7 +120,7 @@ std::string answer_roll(c10::intrusive_ptr<c10d::Store>& store, Rendezvous& rend
       session = store->get_to_str("answer/" + name);
     } catch (const c10::DistNetworkError&) {
       // That may have been the store of a script's previous program, whose rank 0 ended last.
-      if (rendezvous.served_by_launcher || rendezvous.broadcast || patience.is_over()) throw;
+      if (rendezvous.served_by_launcher || rendezvous.broadcast || Clock::now() >= deadline) throw;
       store = open_store(rendezvous);
     }
   }

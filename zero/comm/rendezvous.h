@@ -1,10 +1,32 @@
 #pragma once
 
+#include <c10/util/intrusive_ptr.h>
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
 #include <string>
 
-#include "zero/comm/mesh.h"
+namespace c10d {
+class Store;
+}
 
 namespace tessera::zero {
+
+/// How a rank finds the others.
+struct Rendezvous {
+  int rank = 0;
+  int size = 1;
+  std::string host = {};
+  int port = 0;
+  /// The launcher serves the store at that address. Otherwise rank 0 does.
+  bool served_by_launcher = false;
+  std::string prefix = {};
+  /// If set, rank 0 picks the port, and this copies its address to the other ranks.
+  std::function<void(void* data, size_t bytes)> broadcast = {};
+  std::chrono::milliseconds timeout = {};
+  bool shared_memory = true;
+};
 
 struct Meeting {
   /// Starts empty, whatever earlier ranks have left with the same server.

@@ -15,9 +15,10 @@
 #include <filesystem>
 #include <numeric>
 #include <random>
+#include <set>
+#include <vector>
 
 #include "kernels/copy.h"
-#include "offload/host/limits.h"
 #include "zero/comm/message.h"
 
 namespace tessera::zero {
@@ -29,12 +30,13 @@ constexpr size_t kLineBytes = 64;
 constexpr std::array<size_t, SharedRings::kLanes> kBytesUnderWay = {1 << 20, 8 << 20};
 /// Progress is announced this often, so that the reader copies while the writer does.
 constexpr size_t kStrideBytes = 256 << 10;
-/// A waiting rank that has a core to itself yields for this long before it sleeps, since a core
-/// that has gone idle is slow to return. It wakes after each nap to look for deaths.
+/// A rank that spins does so for this long. One that sleeps wakes after each nap to look for
+/// deaths.
 constexpr std::chrono::milliseconds kVigil(5);
 constexpr timespec kNap = {0, 100'000'000};
 
 /// Each rank locks one byte of the file while it takes part. The system unlocks it at any death.
+/// Such a lock belongs to the process: a forked child cannot keep it, and a thread cannot see it.
 struct flock lock_of(int rank, short type) {
   struct flock lock {};
   lock.l_type = type;
@@ -74,9 +76,10 @@ struct SharedRings::Ring {
   alignas(kLineBytes) std::atomic<uint64_t> read;
 };
 
-SharedRings::SharedRings(int rank, int size)
+SharedRings::SharedRings(int rank, int size, Waiting waiting)
     : rank_(rank),
       size_(size),
+      vigil_(waiting == Waiting::spins_first ? kVigil : std::chrono::milliseconds(0)),
       bells_bytes_(kLineBytes + sizeof(Bell) * kLanes * size),
       total_bytes_(bells_bytes_) {
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -90,10 +93,13 @@ SharedRings::~SharedRings() {
   if (file_ >= 0) close(file_);
 }
 
-std::unique_ptr<SharedRings> SharedRings::connect(int rank, int size, const Share& share) {
-  auto rings = std::make_unique<SharedRings>(rank, size);
+std::unique_ptr<SharedRings> SharedRings::connect(int rank, int size, Waiting waiting,
+                                                  const Share& share) {
+  auto rings = std::make_unique<SharedRings>(rank, size, waiting);
   const bool attached = rings->attach(share(rank == 0 ? rings->create() : "")[0]);
-  if (std::ranges::count(share(attached ? "yes" : "no"), "yes") != size) return nullptr;
+  const std::vector<std::string> ids = share(attached ? std::to_string(getpid()) : "");
+  const std::set<std::string> processes(ids.begin(), ids.end());
+  if (processes.contains("") || std::ssize(processes) != size) return nullptr;
   return rings;
 }
 
@@ -189,8 +195,6 @@ bool SharedRings::advance(int lane, Buffers sends, Buffers receives) {
 void SharedRings::exchange(int lane, Buffers sends, Buffers receives,
                            std::chrono::milliseconds timeout) {
   const auto awaits = [&](int peer) { return !sends[peer].empty() || !receives[peer].empty(); };
-  static const int cores = offload::usable_cores();
-  const auto vigil = size_ <= cores ? kVigil : std::chrono::milliseconds(0);
   auto last_moved = std::chrono::steady_clock::now();
   int gone = -1;
   while (true) {
@@ -202,13 +206,13 @@ void SharedRings::exchange(int lane, Buffers sends, Buffers receives,
     }
     if (awaited < 0) return;
     // Only after another look, since a rank may have left behind all that was wanted of it.
-    if (!moved && gone >= 0 && awaits(gone)) throw Failure{gone};
+    if (!moved && gone >= 0 && awaits(gone)) throw LinkFailure{gone};
     if (moved) last_moved = std::chrono::steady_clock::now();
-    if (moved || bell(lane, rank_).wait(heard, vigil)) continue;
+    if (moved || bell(lane, rank_).wait(heard, vigil_)) continue;
     for (int peer = 0; peer < size_; ++peer) {
       if (awaits(peer) && (left_ || !is_there(peer))) gone = peer;
     }
-    if (std::chrono::steady_clock::now() - last_moved > timeout) throw Failure{awaited, true};
+    if (std::chrono::steady_clock::now() - last_moved > timeout) throw LinkFailure{awaited, true};
   }
 }
 

@@ -5,11 +5,11 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 #include <string>
-#include <vector>
+
+#include "zero/comm/link.h"
 
 namespace tessera::zero {
 
@@ -20,20 +20,17 @@ class SharedRings {
   /// Each lane is for one thread of each rank.
   static constexpr int kLanes = 2;
 
-  using Share = std::function<std::vector<std::string>(const std::string&)>;
   using Buffers = std::span<std::span<std::byte>>;
 
-  /// Why an exchange did not end.
-  struct Failure {
-    int peer = 0;
-    bool silent = false;  ///< It is still there.
-  };
+  /// A core that has gone idle is slow to return, so a rank that has one to itself keeps it busy.
+  enum class Waiting { spins_first, sleeps };
 
-  /// Collective. Null on every rank unless all can reach the same memory. `share` returns every
-  /// rank's message.
-  static std::unique_ptr<SharedRings> connect(int rank, int size, const Share& share);
+  /// Collective. Null on every rank unless all can reach the same memory, each from a process of
+  /// its own.
+  static std::unique_ptr<SharedRings> connect(int rank, int size, Waiting waiting,
+                                              const Share& share);
 
-  SharedRings(int rank, int size);
+  SharedRings(int rank, int size, Waiting waiting);
   SharedRings(const SharedRings&) = delete;
   SharedRings& operator=(const SharedRings&) = delete;
   ~SharedRings();
@@ -41,7 +38,7 @@ class SharedRings {
   /// Sends and receives as much of one buffer for each rank as needs no waiting, and cuts that off
   /// the spans. Returns whether they are used up.
   bool advance(int lane, Buffers sends, Buffers receives);
-  /// The same until they are. Throws `Failure`.
+  /// The same until they are. Throws `LinkFailure`.
   void exchange(int lane, Buffers sends, Buffers receives, std::chrono::milliseconds timeout);
 
   /// Of the rings that this rank writes or reads.
@@ -65,6 +62,7 @@ class SharedRings {
 
   int rank_;
   int size_;
+  std::chrono::milliseconds vigil_;
   std::array<size_t, kLanes> ring_bytes_ = {};
   size_t bells_bytes_;
   size_t total_bytes_;

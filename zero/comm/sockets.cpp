@@ -9,8 +9,8 @@
 
 #include <array>
 #include <cerrno>
+#include <csignal>
 #include <cstring>
-#include <fstream>
 
 #include "tessera/error.h"
 
@@ -58,6 +58,13 @@ Address bound_to(int socket) {
   return address;
 }
 
+sigset_t sigpipe_alone() {
+  sigset_t set;
+  sigemptyset(&set);
+  sigaddset(&set, SIGPIPE);
+  return set;
+}
+
 }  // namespace
 
 int listen_on(const std::string& host, int& port) {
@@ -103,10 +110,19 @@ std::string host_name() {
   return name.data();
 }
 
-std::string machine_identity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  return host_name() + "/" + boot;
+BlockSigpipe::BlockSigpipe() {
+  const sigset_t sigpipe = sigpipe_alone();
+  sigset_t before;
+  pthread_sigmask(SIG_BLOCK, &sigpipe, &before);
+  was_blocked_ = sigismember(&before, SIGPIPE) == 1;
+}
+
+BlockSigpipe::~BlockSigpipe() {
+  if (was_blocked_) return;
+  const sigset_t sigpipe = sigpipe_alone();
+  const timespec at_once{};
+  TEMP_FAILURE_RETRY(sigtimedwait(&sigpipe, nullptr, &at_once));  // Discards one that is pending.
+  pthread_sigmask(SIG_UNBLOCK, &sigpipe, nullptr);
 }
 
 }  // namespace tessera::zero

@@ -18,7 +18,18 @@ bool is_loopback(const std::string& host);
 
 std::string host_name();
 
-/// Equal for the ranks of one machine. Containers on different ones may have equal host names.
-std::string machine_identity();
+/// Gloo and the store's server write to sockets without MSG_NOSIGNAL, so a peer's death could end
+/// this process. While this lives, such a write only fails: on this thread, and for good on the
+/// threads that it starts.
+class BlockSigpipe {
+ public:
+  BlockSigpipe();
+  BlockSigpipe(const BlockSigpipe&) = delete;
+  BlockSigpipe& operator=(const BlockSigpipe&) = delete;
+  ~BlockSigpipe();
+
+ private:
+  bool was_blocked_;
+};
 
 }  // namespace tessera::zero

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace at {
+class Tensor;
+}
+
+// What the ways of moving bytes between ranks have in common.
+namespace tessera::zero {
+
+/// One tensor per rank. This rank's own, and any that is undefined or empty, does not travel.
+using PerRank = std::span<const at::Tensor>;
+
+/// Collective. Returns every rank's message, in the order of the ranks.
+using Share = std::function<std::vector<std::string>(const std::string&)>;
+
+/// Thrown by an exchange that did not end.
+struct LinkFailure {
+  int peer = 0;
+  bool silent = false;  ///< It is still there.
+};
+
+}  // namespace tessera::zero
