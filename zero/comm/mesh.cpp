@@ -161,7 +161,7 @@ void Mesh::fail(const LinkFailure& failure) {
   const double seconds = std::chrono::duration<double>(timeout()).count();
   sever(silent ? c10::str("rank ", rank_, " waited ", seconds, " s for rank ", peer,
                           ", which has stalled or has not reached this call; if it is only slow, "
-                          "raise WorldOptions::timeout")
+                          "raise WorldOptions::timeout or the command's --timeout")
                : c10::str("rank ", rank_, " lost rank ", peer,
                           ", which has ended, failed or lost another rank; see its output"));
   const std::lock_guard lock(mutex_);
