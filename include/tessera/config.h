@@ -50,7 +50,7 @@ class TESSERA_API Config {
   /// Reads JSON or Hjson, in UTF-8 or UTF-16.
   static Config from_file(const std::filesystem::path& path);
   static Config from_string(std::string_view text);
-  /// Takes an `nlohmann::json`, or anything else whose `dump()` returns JSON text.
+  /// Takes anything whose `dump()` returns JSON text. `nlohmann::json` dumps NaN as null: unset.
   template <class Json>
   static Config from_json(const Json& json) {
     return from_string(json.dump());
