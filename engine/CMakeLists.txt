@@ -4,6 +4,14 @@ add_subdirectory(config)
 add_subdirectory(files)
 add_subdirectory(monitor)
 tessera_target(tessera_modules LAYER PCH torch SOURCES modules/*.cpp LINK tessera_intercept)
-tessera_target(tessera_engine LAYER PCH torch SOURCES *.cpp optim/*.cpp checkpoint/*.cpp
-               LINK tessera_config tessera_files tessera_modules tessera_monitor tessera_zero
+
+# What lays out, checks and clears a checkpoint's files needs no LibTorch.
+set(_plain checkpoint/folder.cpp checkpoint/format.cpp checkpoint/manifest.cpp
+           checkpoint/shard_files.cpp)
+tessera_target(tessera_checkpoint_files LAYER SOURCES ${_plain} LINK tessera_files)
+
+file(GLOB _checkpoint CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" checkpoint/*.cpp)
+list(REMOVE_ITEM _checkpoint ${_plain})
+tessera_target(tessera_engine LAYER PCH torch SOURCES *.cpp optim/*.cpp ${_checkpoint}
+               LINK tessera_checkpoint_files tessera_config tessera_modules tessera_monitor tessera_zero
                     nlohmann_json::nlohmann_json)

@@ -1,7 +1,5 @@
 #include "engine/first_values.h"
 
-#include <ATen/ops/empty.h>
-
 #include <set>
 
 #include "engine/config/nearest.h"
@@ -14,22 +12,26 @@ namespace tessera {
 FirstValues::FirstValues(const Inventory& inventory, const std::filesystem::path& weights,
                          const LogSink& log) {
   if (weights.empty()) return;
-  const std::vector<std::string> names = files_.emplace(weights).names();
+  stored_ = checkpoints::catalogue_of_files(weights);
+  std::vector<std::string> names;
+  names.reserve(stored_.size());
+  for (const auto& entry : stored_) names.push_back(entry.first);
   std::set<std::string> unused(names.begin(), names.end());
   std::vector<std::string> missing;
   for (const auto* list : {&inventory.parameters(), &inventory.buffers()}) {
     for (const ModelTensor& tensor : *list) {
       for (const std::string& name : tensor.names) unused.erase(name);
-      const files::TensorInfo* info = find(tensor);
-      if (info == nullptr && list == &inventory.parameters()) missing.push_back(tensor.name());
-      if (info == nullptr) continue;
-      if (!files::dtype_named(info->dtype) ||
-          at::IntArrayRef(info->shape) != tensor.tensor.sizes()) {
-        throw FileError(c10::str(weights.string(), " has \"", info->name, "\" as ", info->dtype,
-                                 at::IntArrayRef(info->shape), " and the model as ",
-                                 tensor.tensor.scalar_type(), tensor.tensor.sizes(),
-                                 "; build the model that these weights are for"));
-      }
+      const checkpoints::Stored* stored = find(tensor);
+      if (stored == nullptr && list == &inventory.parameters()) missing.push_back(tensor.name());
+      if (stored == nullptr) continue;
+      stored->verify({0, stored->shape.numel()});
+      const at::IntArrayRef sizes = stored->shape.sizes;
+      if (sizes == tensor.tensor.sizes()) continue;
+      throw FileError(c10::str(weights.string(), " has \"", tensor.name(), "\" as ",
+                               files::name_of(stored->dtype, tensor.name()), sizes,
+                               " and the model as ", tensor.tensor.scalar_type(),
+                               tensor.tensor.sizes(),
+                               "; build the model that these weights are for"));
     }
   }
   if (!missing.empty()) {
@@ -44,19 +46,15 @@ FirstValues::FirstValues(const Inventory& inventory, const std::filesystem::path
                                  "model lacks, such as ", files::excerpt(*unused.begin())));
 }
 
-const files::TensorInfo* FirstValues::find(const ModelTensor& tensor) const {
+const checkpoints::Stored* FirstValues::find(const ModelTensor& tensor) const {
   for (const std::string& name : tensor.names) {
-    if (const files::TensorInfo* info = files_ ? files_->find(name) : nullptr) return info;
+    if (const auto found = stored_.find(name); found != stored_.end()) return &found->second;
   }
   return nullptr;
 }
 
 at::Tensor FirstValues::of(const ModelTensor& tensor) const {
-  if (const files::TensorInfo* info = find(tensor)) {
-    at::Tensor values = at::empty(info->shape, *files::dtype_named(info->dtype));
-    files_->read(info->name, 0, files::bytes_of(values));
-    return values;
-  }
+  if (const checkpoints::Stored* stored = find(tensor)) return stored->whole();
   return deferred::is_deferred(tensor.tensor) ? deferred::replay(tensor.tensor) : tensor.tensor;
 }
 

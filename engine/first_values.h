@@ -1,9 +1,8 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
 
-#include "engine/files/weight_files.h"
+#include "engine/checkpoint/reader.h"
 #include "engine/inventory.h"
 
 namespace tessera {
@@ -17,9 +16,9 @@ class FirstValues {
   at::Tensor of(const ModelTensor& tensor) const;
 
  private:
-  const files::TensorInfo* find(const ModelTensor& tensor) const;
+  const checkpoints::Stored* find(const ModelTensor& tensor) const;
 
-  std::optional<files::WeightFiles> files_;
+  checkpoints::Catalogue stored_;
 };
 
 }  // namespace tessera

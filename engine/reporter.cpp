@@ -9,9 +9,9 @@
 #include <iomanip>
 #include <sstream>
 
-#include "engine/config/encoding.h"
 #include "engine/core.h"
 #include "engine/files/file.h"
+#include "engine/files/text.h"
 #include "engine/trial.h"
 #include "offload/host/limits.h"
 #include "tessera/error.h"
@@ -121,7 +121,7 @@ void Reporter::after_update(const LossSum& loss, int64_t samples) {
 void Reporter::after_load() { monitors_.resume_at(core_.counters.global_samples); }
 
 void Reporter::record(const std::string& name, double value) {
-  if (name.empty() || !config::is_utf8(name)) {
+  if (name.empty() || !files::is_utf8(name)) {
     throw UsageError("Engine::record: the name " + files::excerpt(name) +
                      " is empty or not UTF-8; give one like \"Eval/loss\"");
   }

@@ -6,16 +6,17 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstring>
 #include <map>
 
-#include "engine/checkpoint/format.h"
-#include "engine/files/json_file.h"
+#include "engine/checkpoint/manifest.h"
 #include "tessera/error.h"
 
 namespace tessera::checkpoints {
 namespace {
 
 constexpr const char* kUnfinished = "tessera-unfinished";
+constexpr const char* kWriteTag = "write the name of one of the folders beside it there, in UTF-8";
 constexpr size_t kLongestTag = 200;
 constexpr int64_t kLongestLatest = 4096;
 
@@ -26,16 +27,6 @@ bool is_plain(const std::string& tag) {
   return !tag.empty() && tag.size() <= kLongestTag && tag != "." && tag != ".." &&
          tag != "latest" && tag != "latest.partial" && tag.front() != ' ' && tag.back() != ' ' &&
          std::ranges::none_of(tag, odd);
-}
-
-std::vector<fs::path> children(const fs::path& folder) {
-  std::vector<fs::path> paths;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
-       entry.increment(error)) {
-    paths.push_back(entry->path());
-  }
-  return paths;
 }
 
 /// The sequence number of a shard, finished or not.
@@ -52,27 +43,28 @@ std::optional<int64_t> sequence_of(const fs::path& file) {
   return sequence;
 }
 
-/// A folder's manifest: null if it has none, and nothing if it cannot be trusted.
-std::optional<Json> manifest_in(const fs::path& folder) {
-  std::error_code error;
-  if (!fs::exists(folder / kManifest, error) && !error) return Json();
+/// Nothing if the folder has none, or none that can be trusted.
+std::optional<Manifest> manifest_in(const fs::path& folder) {
   try {
-    const files::InputFile file(folder / kManifest);
-    if (!is_sealed(file.read_text(0, std::min(file.size(), files::kMaxJsonBytes)))) return {};
-    return files::read_json_object(file, 0, file.size());
+    return Manifest(folder);
   } catch (const FileError&) {
     return {};
   }
+}
+
+bool is_missing(const fs::path& path) {
+  std::error_code error;
+  return !fs::exists(path, error) && !error;
 }
 
 /// In a folder that is marked unfinished, removes what its manifest does not name, and the mark.
 void finish(const fs::path& folder) {
   std::error_code ignored;  // What stays is tried again after the next save.
   if (!fs::exists(folder / kUnfinished, ignored) || fs::is_symlink(folder, ignored)) return;
-  const std::optional<Json> manifest = manifest_in(folder);
-  if (!manifest) return;
-  const int64_t kept = manifest->is_null() ? 0 : manifest->value("sequence", int64_t{0});
-  for (const fs::path& file : children(folder)) {
+  const std::optional<Manifest> manifest = manifest_in(folder);
+  if (!manifest && !is_missing(folder / kManifest)) return;
+  const int64_t kept = manifest ? manifest->sequence() : 0;
+  for (const fs::path& file : files::entries_of(folder)) {
     const std::optional<int64_t> sequence = sequence_of(file);
     if ((sequence && sequence != kept) || file.filename() == std::string(kManifest) + ".partial") {
       fs::remove(file, ignored);
@@ -97,29 +89,16 @@ void check_tag(const std::string& tag) {
 }
 
 std::optional<std::string> read_latest(const fs::path& root) {
-  std::error_code error;
-  if (!fs::exists(root / "latest", error) && !error) return {};
+  if (is_missing(root / "latest")) return {};
   require_inside(root, root / "latest");
   const files::InputFile file(root / "latest");
-  std::string tag = file.read_text(0, std::min(file.size(), kLongestLatest));
-  if (tag.starts_with("\xef\xbb\xbf")) tag.erase(0, 3);
-  tag.erase(tag.find_last_not_of(" \t\r\n") + 1);
-  tag.erase(0, tag.find_first_not_of(" \t\r\n"));
-  if (is_plain(tag)) return tag;
-  files::refuse_file(file.path(), "holds " + files::excerpt(tag) + ", which is no tag",
-                     "write the name of one of the folders beside it there, in UTF-8");
-}
-
-void require_inside(const fs::path& folder, const fs::path& path) {
-  std::error_code error;
-  const fs::path outer = fs::canonical(folder, error);
-  const fs::path inner = fs::canonical(path, error);
-  // Whoever opens a path that does not exist says so.
-  if (error ||
-      std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end()) {
-    return;
-  }
-  files::refuse_file(path, "is a link out of its checkpoint's folder", "put the file itself there");
+  std::string tag =
+      file.size() <= kLongestLatest ? file.read_clean_text() : file.read_text(0, kLongestLatest);
+  // A shell completes a folder's name with a slash.
+  tag.erase(tag.find_last_not_of(" \t\n/") + 1);
+  tag.erase(0, tag.find_first_not_of(" \t\n"));
+  if (is_plain(tag) && file.size() <= kLongestLatest) return tag;
+  files::refuse_file(file.path(), "holds " + files::excerpt(tag) + ", which is no tag", kWriteTag);
 }
 
 std::optional<fs::path> find_checkpoint(const fs::path& path) {
@@ -128,11 +107,13 @@ std::optional<fs::path> find_checkpoint(const fs::path& path) {
       fs::is_directory(path, ignored) ? read_latest(path) : std::nullopt;
   if (!tag) return fs::exists(path / kManifest, ignored) ? std::optional(path) : std::nullopt;
   require_inside(path, path / *tag);
+  if (is_missing(path / *tag)) {
+    files::refuse_file(path / "latest",
+                       "names " + files::excerpt(*tag) + ", and there is no '" +
+                           (path / *tag / kManifest).string() + "'",
+                       kWriteTag);
+  }
   return path / *tag;
-}
-
-std::string shard_name(int rank, int64_t sequence) {
-  return "rank" + std::to_string(rank) + ".save" + std::to_string(sequence) + ".safetensors";
 }
 
 bool is_own_file(const fs::path& file) { return file.filename() == kManifest || sequence_of(file); }
@@ -147,9 +128,12 @@ files::Descriptor lock_root(const fs::path& root) {
 
 int64_t open_tag(const fs::path& root, const std::string& tag) {
   int64_t last = 0;
-  for (const fs::path& folder : children(root)) {
-    for (const fs::path& file : children(folder))
+  for (const fs::path& folder : files::entries_of(root)) {
+    for (const fs::path& file : files::entries_of(folder))
       last = std::max(last, sequence_of(file).value_or(0));
+  }
+  if (last == INT64_MAX) {
+    files::refuse_file(root, "has a file of the last possible sequence", "save to another folder");
   }
   tidy(root, 0);
   files::create_folder(root / tag);
@@ -158,23 +142,17 @@ int64_t open_tag(const fs::path& root, const std::string& tag) {
   return last + 1;
 }
 
-void publish_text(const fs::path& path, const std::string& text) {
-  files::OutputFile file(path);
-  file.append(std::as_bytes(std::span(text)));
-  file.publish();
-}
-
 void tidy(const fs::path& root, int keep) {
-  for (const fs::path& folder : children(root)) finish(folder);
+  for (const fs::path& folder : files::entries_of(root)) finish(folder);
   if (keep <= 0) return;
   std::multimap<int64_t, fs::path, std::greater<>> newest_first;
-  for (const fs::path& folder : children(root)) {
+  for (const fs::path& folder : files::entries_of(root)) {
     std::error_code ignored;
     if (!fs::is_directory(fs::symlink_status(folder, ignored))) continue;
-    const Json manifest = manifest_in(folder).value_or(Json());
+    const std::optional<Manifest> manifest = manifest_in(folder);
     // A folder that was copied or renamed is the user's.
-    if (manifest.contains("latest_as") && manifest["latest_as"] == folder.filename().string()) {
-      newest_first.emplace(manifest.value("sequence", int64_t{0}), folder);
+    if (manifest && manifest->json().value("latest_as", Json()) == folder.filename().string()) {
+      newest_first.emplace(manifest->sequence(), folder);
     }
   }
   for (const auto& [sequence, folder] : newest_first) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "engine/checkpoint/format.h"
 #include "engine/files/file.h"
 
 // Note [Publishing]
@@ -19,16 +20,12 @@ namespace fs = std::filesystem;
 /// Throws `UsageError` unless `tag` is a plain name for a folder.
 void check_tag(const std::string& tag);
 
-/// Nothing if `root` has no file `latest`.
+/// Nothing if `root` has no file `latest`. Throws `FileError` if that holds no tag.
 std::optional<std::string> read_latest(const fs::path& root);
 
-/// Throws `FileError` if links lead `path` out of `folder`.
-void require_inside(const fs::path& folder, const fs::path& path);
-
 /// `path` if it is a tag's folder, the latest tag's folder if it is above those, or nothing.
+/// Throws `FileError` if `latest` names no checkpoint.
 std::optional<fs::path> find_checkpoint(const fs::path& path);
-
-std::string shard_name(int rank, int64_t sequence);
 
 /// Whether its name is one that a checkpoint uses.
 bool is_own_file(const fs::path& file);
@@ -39,9 +36,6 @@ files::Descriptor lock_root(const fs::path& root);
 /// Creates the tag's folder, clears what killed saves have left, and returns a sequence number
 /// above all in `root`.
 int64_t open_tag(const fs::path& root, const std::string& tag);
-
-/// Replaces the file's text durably and at once.
-void publish_text(const fs::path& path, const std::string& text);
 
 /// Removes what unfinished saves have left and, unless `keep` is 0, all but that many of the
 /// checkpoints that were saved as the latest. It never touches a file of another name.

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <cstdint>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <span>
 #include <string>
@@ -20,6 +19,8 @@ using offload::Range;
 inline constexpr int kVersion = 1;
 inline constexpr const char* kManifest = "manifest.json";
 inline constexpr int64_t kChunkBytes = 4 << 20;
+/// The remedy for a damaged file.
+inline constexpr std::string_view kRestore = "restore it from a copy, or load an earlier tag";
 
 // Tensor names start with their kind.
 inline const std::string kWeights = "weights/";
@@ -28,6 +29,11 @@ inline const std::string kGradients = "gradients/";
 inline std::string slot_prefix(int slot) { return "moment" + std::to_string(slot) + "/"; }
 inline std::string ema_prefix(const std::string& name) { return "ema/" + name + "/"; }
 inline std::string rank_prefix(int rank) { return "rank" + std::to_string(rank) + "/"; }
+
+std::string shard_name(int rank, int64_t sequence);
+
+/// Throws `FileError` if links lead `path` out of `folder`.
+void require_inside(const std::filesystem::path& folder, const std::filesystem::path& path);
 
 /// Sixteen hexadecimal digits of XXH3.
 std::string checksum(std::span<const std::byte> data);
@@ -38,15 +44,23 @@ bool is_sealed(std::string_view text);
 
 /// A tensor's shape, and the order in which its elements are stored.
 struct Shape {
-  static Shape of(at::IntArrayRef sizes, at::IntArrayRef strides);
-  int64_t numel() const { return c10::multiply_integers(sizes); }
-  /// A view of the stored elements in this shape.
-  at::Tensor view(const at::Tensor& flat) const;
+  static Shape of(std::span<const int64_t> sizes, std::span<const int64_t> strides);
+  int64_t numel() const;
+  /// Of the stored elements.
+  std::vector<int64_t> strides() const;
 
   std::vector<int64_t> sizes;
   /// The dimensions from the slowest to the fastest. Empty for their own order.
   std::vector<int64_t> order = {};
 };
+
+// These throw for another type, where a loop over it would take null for an empty one.
+inline const Json::array_t& elements_of(const Json& array) {
+  return array.get_ref<const Json::array_t&>();
+}
+inline const Json::object_t& members_of(const Json& object) {
+  return object.get_ref<const Json::object_t&>();
+}
 
 /// A manifest's number that may be NaN or infinite, which JSON's cannot.
 Json from_double(double value);

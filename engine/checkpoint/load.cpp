@@ -243,8 +243,7 @@ LoadReport plan_load(Restoration& restoration, const Reader& reader, const LoadO
   LoadReport report =
       restoration.match_model(reader.model(counterpart(core, reader)), excluded_from(reader),
                               options.load_module_strict ? "load_module_strict" : nullptr);
-  report.client_state =
-      Config::from_string(reader.manifest().at("client_state").get<std::string>());
+  report.client_state = reader.client_state();
   if (options.load_module_only) return report;
   plan_counters(restoration, reader);
   plan_batch(restoration, reader);
@@ -264,8 +263,6 @@ LoadReport plan_or_refuse(Restoration& restoration, const Reader& reader,
   LoadReport report;
   try {
     reader.guarded([&] { report = plan_load(restoration, reader, options); });
-  } catch (const ConfigError& error) {
-    restoration.refuse_manifest("has an unreadable client_state: " + files::excerpt(error.what()));
   } catch (const c10::Error& error) {
     restoration.refuse_manifest("has state that LibTorch cannot take: " +
                                 files::excerpt(error.what_without_backtrace()));

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <functional>
 #include <map>
 #include <memory>
@@ -7,14 +9,15 @@
 #include <vector>
 
 #include "engine/checkpoint/folder.h"
-#include "engine/checkpoint/format.h"
+#include "engine/checkpoint/manifest.h"
 #include "engine/files/safetensors.h"
+#include "tessera/config.h"
 
 namespace tessera::checkpoints {
 
 /// A tensor in a file.
 struct Stored {
-  at::Tensor whole() const { return shape.view(read({0, shape.numel()})); }
+  at::Tensor whole() const;
 
   Shape shape;
   at::ScalarType dtype = at::kFloat;
@@ -33,8 +36,9 @@ class Reader {
   explicit Reader(fs::path folder);
 
   const fs::path& folder() const { return folder_; }
-  const Json& manifest() const { return manifest_; }
-  int ranks() const { return static_cast<int>(manifest_.at("ranks").size()); }
+  const Json& manifest() const { return manifest_->json(); }
+  int ranks() const { return manifest_->ranks(); }
+  Config client_state() const;
 
   const Stored* find(const std::string& name) const;
   /// Throws `FileError` if the manifest lacks it.
@@ -43,18 +47,11 @@ class Reader {
   Catalogue model(int rank) const;
 
   /// Runs `work`, and turns a surprise in the manifest's structure into a `FileError`.
-  void guarded(const std::function<void()>& work) const;
+  void guarded(const std::function<void()>& work) const { manifest_->guarded(work); }
 
  private:
-  struct Piece;
-  struct Shards;
-
-  Stored describe(const std::string& name, const Json& tensor) const;
-  [[noreturn]] void refuse(const std::string& cause) const;
-
   fs::path folder_;
-  Json manifest_;
-  std::shared_ptr<Shards> shards_;
+  std::shared_ptr<const Manifest> manifest_;
   Catalogue tensors_;
 };
 

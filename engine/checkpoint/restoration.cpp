@@ -39,7 +39,7 @@ void Restoration::refuse(const std::string& cause, std::string_view remedy) cons
 }
 
 void Restoration::refuse_manifest(const std::string& cause) const {
-  files::refuse_file(source_ / kManifest, cause, "restore it from a copy, or load an earlier tag");
+  files::refuse_file(source_ / kManifest, cause, kRestore);
 }
 
 int64_t Restoration::count(const Json& object, const char* key, int64_t least, int64_t most) const {

@@ -57,12 +57,4 @@ class Restoration {
 /// Verified.
 at::Tensor read_whole(const Stored& stored);
 
-// These throw for another type, where a loop over it would take null for an empty one.
-inline const Json::array_t& elements_of(const Json& array) {
-  return array.get_ref<const Json::array_t&>();
-}
-inline const Json::object_t& members_of(const Json& object) {
-  return object.get_ref<const Json::object_t&>();
-}
-
 }  // namespace tessera::checkpoints

@@ -81,7 +81,7 @@ void publish(Json manifest, const std::vector<std::string>& reports, const Desti
     files::refuse_file(folder / kManifest, "would be too large or too deeply nested to load",
                        "save fewer tensors, and an optimizer's long lists as tensors");
   }
-  publish_text(folder / kManifest, text);
+  files::publish_text(folder / kManifest, text);
 }
 
 /// Runs `work` on every rank, and returns their results or throws the first failure on all.
@@ -133,7 +133,7 @@ void write(const Draft& draft, const Destination& to, zero::Mesh& mesh, int lane
     as_leader([&] { publish(draft.common, reports, to, sequence); });
     outcome = "the checkpoint is saved and loads by its tag, but the folder could not be updated";
     as_leader([&] {
-      if (to.latest) publish_text(to.root / "latest", to.tag);
+      if (to.latest) files::publish_text(to.root / "latest", to.tag);
       tidy(to.root, to.keep_last);
     });
   } catch (const FileError&) {

@@ -47,8 +47,10 @@ Key muon() {
        number("muon_lr", "The rate of matrices. Unset, `lr` or else 0.02.").at_least(0),
        number("adam_lr", "The rate of the rest. Unset, `lr` or else 3e-4.").at_least(0),
        amount("momentum", 0.95).below(1),
-       text("ns_method").among({{"gram"}, {"standard"}}).otherwise("gram"), betas(0.9, 0.95),
-       amount("eps", 1e-10), flag("adam_w_mode", true)});
+       text("ns_method", "Both give the same update.")
+           .among({{"gram"}, {"standard"}})
+           .otherwise("gram"),
+       betas(0.9, 0.95), amount("eps", 1e-10), flag("adam_w_mode", true)});
 }
 
 Key lacking_optimizer(const char* name, const char* why) {

@@ -72,10 +72,8 @@ MuonSettings muon_settings(const Cursor& p) {
   const auto own_rate = [&](const char* name, double fallback) {
     return p[name].node().to_number().value_or(p["lr"].node().to_number().value_or(fallback));
   };
-  MuonSettings muon{.lr = own_rate("muon_lr", 0.02),
-                    .momentum = p["momentum"].number(),
-                    .gram = p["ns_method"].text() == "gram",
-                    .adam = adam_rule(p)};
+  MuonSettings muon{
+      .lr = own_rate("muon_lr", 0.02), .momentum = p["momentum"].number(), .adam = adam_rule(p)};
   muon.adam.lr = own_rate("adam_lr", 3e-4);
   return muon;
 }

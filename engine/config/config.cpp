@@ -1,15 +1,14 @@
 #include "tessera/config.h"
 
 #include <algorithm>
-#include <cerrno>
 #include <cmath>
-#include <fstream>
 #include <span>
-#include <system_error>
 
+#include "engine/config/encoding.h"
 #include "engine/config/hjson.h"
 #include "engine/config/key.h"
 #include "engine/config/spellings.h"
+#include "engine/files/text.h"
 #include "tessera/error.h"
 
 namespace tessera {
@@ -25,7 +24,8 @@ std::vector<std::string> split_path(std::string_view path) {
       steps.back() += c;
     }
   }
-  if (steps.size() > kMaxDepth || std::count(steps.begin(), steps.end(), "") > 0) {
+  if (steps.size() > kMaxDepth || std::count(steps.begin(), steps.end(), "") > 0 ||
+      !files::is_utf8(path)) {
     throw ConfigError(brief({std::string(path)}) +
                       " is no key path; write one like zero_optimization.stage");
   }
@@ -90,6 +90,12 @@ Node& enter(Node& parent, const std::vector<std::string>& names, std::string_vie
   return missing ? parent.items.emplace_back() : parent.items[index];
 }
 
+size_t depth_of(const Node& node) {
+  size_t depth = node.is<Node::List>() || node.is<Node::Object>() ? 1 : 0;
+  for (const Node& item : node.items) depth = std::max(depth, 1 + depth_of(item));
+  return depth;
+}
+
 Config with_value(const Node& old_root, std::string_view path, Node value) {
   for (const OffloadFlag& names : kOffloadFlags) {
     if (path == join_path("zero_optimization", names.flag) && value.to_bool()) {
@@ -97,10 +103,14 @@ Config with_value(const Node& old_root, std::string_view path, Node value) {
                         {std::string(*value.to_bool() ? "cpu" : "none")});
     }
   }
+  const std::vector<std::string> steps = split_path(path);
+  if (steps.size() + depth_of(value) > kMaxDepth) {
+    throw ConfigError(locate({}, path, too_deep_text()));
+  }
   Node root = modernised(old_root);
   Node* node = &root;
   Spellings spellings;
-  for (const std::string& step : split_path(path)) node = &enter(*node, spellings.next(step), path);
+  for (const std::string& step : steps) node = &enter(*node, spellings.next(step), path);
   value.key = node->key;
   *node = std::move(value);
   return Access::wrap(std::move(root));
@@ -166,16 +176,8 @@ using config::Access;
 Config::Config() : root_(std::make_shared<const config::Node>(config::Node::object())) {}
 
 Config Config::from_file(const std::filesystem::path& path) {
-  std::string bytes(config::kMaxBytes + 1, '\0');
-  std::ifstream file(path, std::ios::binary);
-  file.read(bytes.data(), static_cast<std::streamsize>(bytes.size()));
-  if (!file.is_open() || file.bad()) {
-    const std::string cause = std::generic_category().message(errno);
-    throw ConfigError(path.string() + ": cannot read the config: " + cause);
-  }
-  bytes.resize(static_cast<size_t>(file.gcount()));
-  return Access::wrap(
-      config::parse_document(bytes, {std::make_shared<std::string>(path.string())}));
+  return Access::wrap(config::parse_document(config::read_bytes(path),
+                                             {std::make_shared<std::string>(path.string())}));
 }
 
 Config Config::from_string(std::string_view text) {
@@ -194,6 +196,7 @@ Config& Config::assign(std::string_view assignment) {
   }
   std::string_view path = assignment.substr(0, equals);
   while (path.ends_with(' ')) path.remove_suffix(1);
+  config::split_path(path);  // Messages about the value name the path.
   return *this = config::with_value(*root_, path,
                                     config::parse_argument(assignment.substr(equals + 1), path));
 }

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdint>
 #include <map>
 #include <utility>
 
 #include "engine/config/encoding.h"
+#include "engine/files/text.h"
 #include "tessera/error.h"
 
 namespace tessera::config {
@@ -17,8 +19,8 @@ constexpr std::string_view kNoBreakSpace = "\xC2\xA0";  // Comes with text copie
 bool one_of(char c, std::string_view set) { return set.find(c) != std::string_view::npos; }
 
 std::string_view trim(std::string_view text) {
-  while (!text.empty() && one_of(text.front(), " \t\n")) text.remove_prefix(1);
-  while (!text.empty() && one_of(text.back(), " \t\n")) text.remove_suffix(1);
+  while (!text.empty() && one_of(text.front(), " \t\r\n")) text.remove_prefix(1);
+  while (!text.empty() && one_of(text.back(), " \t\r\n")) text.remove_suffix(1);
   return text;
 }
 
@@ -35,8 +37,9 @@ std::optional<Node> literal(std::string_view word) {
 class Parser {
  public:
   /// Lines are counted if `start` has one.
-  Parser(std::string_view text, Origin start, std::string_view path)
-      : rest_(text), here_(std::move(start)), path_(path) {}
+  Parser(std::string_view text, Origin start, std::string_view path,
+         size_t most_values = kMaxValues)
+      : rest_(text), here_(std::move(start)), path_(path), most_values_(most_values) {}
 
   Node document() {
     skip_space();
@@ -44,6 +47,7 @@ class Parser {
     if (at("{")) return whole_value();
     Node root = Node::object();
     root.origin = here_;
+    depth_ = values_ = 1;
     items(root, "");
     return finish(std::move(root));
   }
@@ -98,8 +102,8 @@ class Parser {
   }
 
   Node value() {
-    if (++values_ > kMaxValues) {
-      fail("a config may hold at most " + std::to_string(kMaxValues) + " values");
+    if (++values_ > most_values_) {
+      fail("a config may hold at most " + std::to_string(most_values_) + " values");
     }
     const Origin start = here_;
     Node node = at("{")            ? container(Node::object(), "}")
@@ -112,9 +116,7 @@ class Parser {
   }
 
   Node container(Node node, std::string_view closer) {
-    if (++depth_ > kMaxDepth) {
-      fail("a config may nest at most " + std::to_string(kMaxDepth) + " levels deep");
-    }
+    if (++depth_ > kMaxDepth) fail(too_deep_text());
     const Origin start = here_;
     const std::string opener(take(1));
     items(node, closer);
@@ -221,7 +223,9 @@ class Parser {
       units += static_cast<char16_t>(unit);
       take(4);
     }
-    if (!append_utf16(text, units)) fail("a \\u escape is half of a surrogate pair");
+    const std::optional<std::string> decoded = files::utf16_to_utf8(units);
+    if (!decoded) fail("a \\u escape is half of a surrogate pair");
+    text += *decoded;
   }
 
   /// Each line loses its indentation up to the column of the opening quotes.
@@ -245,7 +249,7 @@ class Parser {
   }
 
   std::string checked(std::string text) {
-    if (!is_utf8(text)) fail("this text is not UTF-8; save the config as UTF-8");
+    if (!files::is_utf8(text)) fail("this text is not UTF-8; save the config as UTF-8");
     return text;
   }
 
@@ -256,6 +260,7 @@ class Parser {
   Origin here_;
   size_t column_ = 0;
   std::string path_;
+  size_t most_values_;
   size_t depth_ = 0;
   size_t values_ = 0;
   std::vector<std::string> problems_;
@@ -274,12 +279,18 @@ Node parse_document(std::string_view bytes, const Origin& source) {
   return Parser(decode(bytes, source), {source.file, 1}, "").document();
 }
 
+Node parse_saved(std::string_view text) { return Parser(text, {}, "", SIZE_MAX).document(); }
+
 Node parse_argument(std::string_view text, std::string_view path) {
   text = trim(text);
   if (!text.empty() && one_of(text[0], "{[\"'")) return Parser(text, {}, path).whole_value();
-  if (!is_utf8(text))
+  if (!files::is_utf8(text))
     throw ConfigError(locate({}, path, "cannot be set to text that is not UTF-8"));
   return literal(text).value_or(Node{std::string(text)});
+}
+
+std::string too_deep_text() {
+  return "a config may nest at most " + std::to_string(kMaxDepth) + " levels deep";
 }
 
 }  // namespace tessera::config

@@ -36,7 +36,8 @@ std::vector<std::string> nearest(std::string_view word, std::span<const std::str
   const std::string folded = lower_case(word.substr(0, kLongestWord));
   std::vector<std::pair<size_t, size_t>> ranking;
   for (const std::string& name : known) {
-    ranking.emplace_back(edit_distance(folded, lower_case(name)), ranking.size());
+    ranking.emplace_back(edit_distance(folded, lower_case(name.substr(0, kLongestWord))),
+                         ranking.size());
   }
   std::sort(ranking.begin(), ranking.end());
   std::vector<std::string> names(std::min(count, known.size()));

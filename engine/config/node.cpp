@@ -7,6 +7,8 @@
 #include <limits>
 #include <utility>
 
+#include "engine/files/text.h"
+
 namespace tessera::config {
 namespace {
 
@@ -25,12 +27,7 @@ std::string escape(std::string_view text) {
   return out;
 }
 
-std::string shorten(std::string text) {
-  size_t length = 80;
-  if (text.size() <= length) return text;
-  while (length > 0 && (text[length] & 0xC0) == 0x80) --length;  // Not inside a character.
-  return text.substr(0, length) + "...";
-}
+std::string shorten(std::string_view text) { return files::shortened(text, 80); }
 
 std::string scalar_json(const Node& node) {
   if (const auto* flag = std::get_if<bool>(&node.value)) return *flag ? "true" : "false";
@@ -146,10 +143,17 @@ bool same(const Node& a, const Node& b) {
   if (a.is<double>()) return a.to_number() == b.to_number();
   if (!is_container(a)) return scalar_json(a) == scalar_json(b);
   if (a.is<Node::List>()) return std::equal(a.items.begin(), a.items.end(), b.items.begin(), same);
+  const auto others = members_of(b);
   return std::all_of(a.items.begin(), a.items.end(), [&](const Node& member) {
-    const Node* other = b.find(member.key);
-    return other != nullptr && same(member, *other);
+    const auto other = others.find(member.key);
+    return other != others.end() && same(member, *other->second);
   });
+}
+
+std::map<std::string_view, const Node*> members_of(const Node& object) {
+  std::map<std::string_view, const Node*> members;
+  for (const Node& member : object.items) members.emplace(member.key, &member);
+  return members;
 }
 
 std::string to_json(const Node& node) { return json_text(node, 0); }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -66,6 +67,9 @@ Node parse_number(std::string_view text);
 
 /// Equal as JSON: 1 is 1.0, and members have no order.
 bool same(const Node& a, const Node& b);
+
+/// By their keys, for a walk over two objects that `find` would make quadratic.
+std::map<std::string_view, const Node*> members_of(const Node& object);
 
 std::string to_json(const Node& node);
 /// The value on one short line, for a message.

@@ -227,17 +227,23 @@ class SettingsReader {
   Findings& findings_;
 };
 
-void collect_differences(const Cursor& a, const Cursor& b, std::vector<std::string>& out) {
-  if (a.node().is<Node::Object>() && b.node().is<Node::Object>()) {
-    for (const Node& member : a.node().items) {
-      collect_differences(a[member.key], b[member.key], out);
+void collect_differences(const Node& a, const Node& b, const std::string& path,
+                         std::vector<std::string>& out) {
+  if (a.is<Node::Object>() && b.is<Node::Object>()) {
+    const Node unset;
+    auto others = members_of(b);
+    for (const Node& member : a.items) {
+      const auto other = others.extract(member.key);
+      collect_differences(member, other ? *other.mapped() : unset, join_path(path, member.key),
+                          out);
     }
-    for (const Node& member : b.node().items) {
-      if (!a.node().find(member.key)) collect_differences(a[member.key], b[member.key], out);
+    for (const Node& member : b.items) {
+      if (!others.contains(member.key)) continue;
+      collect_differences(unset, member, join_path(path, member.key), out);
     }
-  } else if (!same(a.node(), b.node())) {
-    const auto value = [](const Cursor& at) { return at.present() ? brief(at.node()) : "unset"; };
-    out.push_back(a.path() + ": " + value(a) + " versus " + value(b));
+  } else if (!same(a, b)) {
+    const auto value = [](const Node& node) { return node.is_null() ? "unset" : brief(node); };
+    out.push_back(path + ": " + value(a) + " versus " + value(b));
   }
 }
 
@@ -259,7 +265,7 @@ Resolved resolve(const Config& config, const ResolveOptions& options) {
 
 std::vector<std::string> differences(const Config& a, const Config& b) {
   std::vector<std::string> out;
-  collect_differences(Cursor(Access::root(a)), Cursor(Access::root(b)), out);
+  collect_differences(Access::root(a), Access::root(b), "", out);
   return out;
 }
 

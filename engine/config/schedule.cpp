@@ -129,6 +129,4 @@ std::optional<double> momentum(const Schedule& schedule, int64_t applied, size_t
          cycle_decay(*cycle, range, n);
 }
 
-std::optional<size_t> listed_groups(const Schedule& schedule) { return schedule.list_length; }
-
 }  // namespace tessera::config

@@ -91,8 +91,8 @@ struct Schedule {
   std::variant<PeriodicDecay, MilestoneDecay, LinearFactor, ConstantFactor, CosineAnnealing, Warmup,
                WarmupCosine, RangeTest, OneCycle>
       shape;
-  int64_t head_start = 0;  ///< Updates that count as applied before the first.
-  std::optional<size_t> list_length = {};
+  int64_t head_start = 0;                  ///< Updates that count as applied before the first.
+  std::optional<size_t> list_length = {};  ///< How many groups its lists describe, if it has any.
 };
 
 /// One parameter group, as a schedule sees it.
@@ -110,8 +110,5 @@ double rate(const Schedule& schedule, int64_t applied, const ScheduledGroup& gro
 
 /// Its first beta in that update, if the schedule cycles it.
 std::optional<double> momentum(const Schedule& schedule, int64_t applied, size_t group_index);
-
-/// How many groups the schedule's lists describe, if it has any list.
-std::optional<size_t> listed_groups(const Schedule& schedule);
 
 }  // namespace tessera::config

@@ -93,7 +93,6 @@ struct LambSettings {
 struct MuonSettings {
   double lr = 0.02;
   double momentum = 0.95;
-  bool gram = true;    ///< ns_method
   kernels::Adam adam;  ///< For what is no matrix. Its weight_decay holds for matrices too.
 };
 

@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <system_error>
 
+#include "engine/files/text.h"
 #include "tessera/error.h"
 
 namespace tessera::files {
@@ -51,15 +52,22 @@ void sync_parent(const std::filesystem::path& path) {
 
 void refuse_file(const std::filesystem::path& path, const std::string& cause,
                  std::string_view remedy) {
-  throw FileError("'" + path.string() + "' " + cause + "; " + std::string(remedy) + ".");
+  // A path may come from a damaged file.
+  const std::string problem = shortened("'" + path.string() + "' " + cause, SIZE_MAX);
+  throw FileError(problem + "; " + std::string(remedy) + ".");
 }
 
-std::string excerpt(std::string_view text) {
-  constexpr size_t kMaxLength = 200;
-  std::string shown(text.substr(0, kMaxLength));
-  std::replace_if(
-      shown.begin(), shown.end(), [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
-  return "'" + shown + (text.size() > kMaxLength ? "...'" : "'");
+std::string excerpt(std::string_view text) { return "'" + shortened(text, 200) + "'"; }
+
+std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> entries;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    entries.push_back(entry->path());
+  }
+  std::sort(entries.begin(), entries.end());
+  return entries;
 }
 
 void create_folder(const std::filesystem::path& path) {
@@ -117,6 +125,18 @@ std::string InputFile::read_text(int64_t offset, int64_t bytes) const {
   std::string text(bytes, '\0');
   read(offset, std::as_writable_bytes(std::span(text)));
   return text;
+}
+
+std::string InputFile::read_clean_text() const {
+  try {
+    return clean_text(read_text(0, size_));
+  } catch (const EncodingFlaw& flaw) {
+    refuse_file(path_, flaw.what(), kSaveAsUtf8);
+  }
+}
+
+bool InputFile::starts_with(std::string_view bytes) const {
+  return size_ >= std::ssize(bytes) && read_text(0, std::ssize(bytes)) == bytes;
 }
 
 OutputFile::OutputFile(std::filesystem::path path)
@@ -184,6 +204,12 @@ void OutputFile::fail(std::string_view action) {
   const int error = errno;
   discard();
   fail_call(path_, action, error);
+}
+
+void publish_text(const std::filesystem::path& path, std::string_view text) {
+  OutputFile file(path);
+  file.append(std::as_bytes(std::span(text)));
+  file.publish();
 }
 
 }  // namespace tessera::files

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace tessera::files {
 
@@ -19,6 +20,9 @@ inline constexpr std::string_view kGetAgain = "download, copy or save it again";
 
 /// Text from a file, fit for a message: in quotes, short, and without control characters.
 std::string excerpt(std::string_view text);
+
+/// What lies in `folder`, sorted. Nothing if it cannot be listed.
+std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder);
 
 /// Creates `path` and the folders above it, durably, unless they exist.
 void create_folder(const std::filesystem::path& path);
@@ -49,9 +53,13 @@ class InputFile {
 
   const std::filesystem::path& path() const { return path_; }
   int64_t size() const { return size_; }
+  int descriptor() const { return fd_.get(); }
 
   void read(int64_t offset, std::span<std::byte> into) const;
   std::string read_text(int64_t offset, int64_t bytes) const;
+  /// All of it, through `clean_text`.
+  std::string read_clean_text() const;
+  bool starts_with(std::string_view bytes) const;
 
  private:
   std::filesystem::path path_;
@@ -86,5 +94,8 @@ class OutputFile {
   Descriptor fd_;
   int64_t size_ = 0;
 };
+
+/// Replaces the file's text durably and at once.
+void publish_text(const std::filesystem::path& path, std::string_view text);
 
 }  // namespace tessera::files

@@ -1,11 +1,11 @@
 #include "engine/files/json_file.h"
 
-#include <algorithm>
-#include <array>
 #include <set>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "engine/files/mistaken_kind.h"
 
 namespace tessera::files {
 namespace {
@@ -14,7 +14,7 @@ namespace {
 // takes quadratic time when it is given a callback.
 class JsonInspector final : public nlohmann::json::json_sax_t {
  public:
-  explicit JsonInspector(const InputFile& file) : file_(file) {}
+  explicit JsonInspector(const std::filesystem::path& path) : path_(path) {}
 
   bool null() override { return count(); }
   bool boolean(bool) override { return count(); }
@@ -59,63 +59,36 @@ class JsonInspector final : public nlohmann::json::json_sax_t {
     return true;
   }
 
-  [[noreturn]] void refuse(const std::string& cause) const {
-    refuse_file(file_.path(), cause, kGetAgain);
-  }
+  [[noreturn]] void refuse(const std::string& cause) const { refuse_file(path_, cause, kGetAgain); }
 
-  const InputFile& file_;
+  const std::filesystem::path& path_;
   std::vector<std::set<std::string>> keys_;  // For each open object or array.
   int64_t values_ = 0;
 };
 
-struct MistakenKind {
-  std::string_view start;
-  const char* kind;
-  const char* remedy;
-};
-
-constexpr const char* kConvert = "convert it with Python's safetensors.torch.save_file";
-constexpr std::array<MistakenKind, 10> kMistakenKinds{{
-    {"version https://git-lfs", "a Git LFS pointer", "fetch its content with `git lfs pull`"},
-    {"PK\x03\x04", "a zip archive, as torch.save writes", kConvert},
-    {"\x80\x02", "a Python pickle", kConvert},
-    {"\x80\x03", "a Python pickle", kConvert},
-    {"\x80\x04", "a Python pickle", kConvert},
-    {"\x80\x05", "a Python pickle", kConvert},
-    {"GGUF", "a GGUF file", "use the model's safetensors files"},
-    {"<!", "a web page", "download the file itself, not the page about it"},
-    {"\xff\xfe", "UTF-16 text", "save it as UTF-8"},
-    {"\xfe\xff", "UTF-16 text", "save it as UTF-8"},
-}};
-
 }  // namespace
 
-nlohmann::json read_json_object(const InputFile& file, int64_t offset, int64_t bytes) {
-  if (bytes > kMaxJsonBytes) {
+std::string read_json_text(const InputFile& file) {
+  refuse_mistaken_kind(file);
+  if (file.size() > kMaxJsonBytes) {
     refuse_file(file.path(),
                 "has more than the limit of " + std::to_string(kMaxJsonBytes) + " bytes of JSON",
                 kGetAgain);
   }
-  const std::string text = file.read_text(offset, bytes);
-  // The parser would take a zero byte for the end of the text.
-  if (text.find('\0') != std::string::npos) {
-    refuse_file(file.path(), "has a zero byte in its JSON, so it is damaged or not UTF-8",
-                kGetAgain);
-  }
-  JsonInspector inspector(file);
-  nlohmann::json::sax_parse(text, &inspector);
-  nlohmann::json object = nlohmann::json::parse(text);
-  if (!object.is_object()) refuse_file(file.path(), "has JSON that is not an object", kGetAgain);
-  return object;
+  return file.read_clean_text();
 }
 
-void refuse_mistaken_kind(const InputFile& file) {
-  const std::string start = file.read_text(0, std::min<int64_t>(file.size(), 32));
-  for (const MistakenKind& mistake : kMistakenKinds) {
-    if (start.starts_with(mistake.start)) {
-      refuse_file(file.path(), std::string("is ") + mistake.kind, mistake.remedy);
-    }
+nlohmann::json parse_json_object(const std::filesystem::path& path, const std::string& text) {
+  // The parser would take a zero byte for the end of the text.
+  if (text.find('\0') != std::string::npos) {
+    refuse_file(path, "has a zero byte in its JSON, so it is damaged, or UTF-16 without a mark",
+                kGetAgain);
   }
+  JsonInspector inspector(path);
+  nlohmann::json::sax_parse(text, &inspector);
+  nlohmann::json object = nlohmann::json::parse(text);
+  if (!object.is_object()) refuse_file(path, "has JSON that is not an object", kGetAgain);
+  return object;
 }
 
 }  // namespace tessera::files

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <nlohmann/json.hpp>
+#include <string>
 
 #include "engine/files/file.h"
 
@@ -11,12 +13,12 @@ inline constexpr int64_t kMaxJsonBytes = 100'000'000;  ///< The safetensors form
 inline constexpr int64_t kMaxJsonValues = 10'000'000;
 inline constexpr int64_t kMaxJsonDepth = 32;
 
-/// Parses a part of a file that holds one JSON object. Throws FileError for anything else, for a
-/// repeated key, and past the limits above.
-nlohmann::json read_json_object(const InputFile& file, int64_t offset, int64_t bytes);
+/// The clean text of a file that should hold JSON. Throws FileError past the limit above, and for a
+/// file of a mistaken kind.
+std::string read_json_text(const InputFile& file);
 
-/// Throws FileError if the file is of a kind that people give by mistake, such as a Git LFS
-/// pointer.
-void refuse_mistaken_kind(const InputFile& file);
+/// Parses one JSON object from the file at `path`. Throws FileError for anything else, for a
+/// repeated key, and past the limits above.
+nlohmann::json parse_json_object(const std::filesystem::path& path, const std::string& text);
 
 }  // namespace tessera::files

@@ -12,6 +12,8 @@
 #include <utility>
 
 #include "engine/files/json_file.h"
+#include "engine/files/mistaken_kind.h"
+#include "engine/files/text.h"
 #include "tessera/error.h"
 
 namespace tessera::files {
@@ -22,7 +24,6 @@ using nlohmann::json;
 static_assert(std::endian::native == std::endian::little);
 
 constexpr int64_t kLengthBytes = 8;
-constexpr size_t kMaxDimensions = 64;
 constexpr const char* kMetadataKey = "__metadata__";
 
 constexpr std::array<std::pair<std::string_view, int>, 22> kDtypeBits{{
@@ -42,24 +43,16 @@ class HeaderFlaw : public Error {
 };
 
 int64_t data_bytes(const TensorInfo& tensor) {
-  const auto* dtype = std::find_if(kDtypeBits.begin(), kDtypeBits.end(),
-                                   [&](const auto& known) { return known.first == tensor.dtype; });
-  if (dtype == kDtypeBits.end())
-    throw HeaderFlaw(tensor, "has the unknown dtype " + excerpt(tensor.dtype));
+  const std::optional<int> element_bits = dtype_bits(tensor.dtype);
+  if (!element_bits) throw HeaderFlaw(tensor, "has the unknown dtype " + excerpt(tensor.dtype));
   if (tensor.shape.size() > kMaxDimensions) {
     throw HeaderFlaw(
         tensor, "has more than the limit of " + std::to_string(kMaxDimensions) + " dimensions");
   }
-  int64_t bits = dtype->second;
-  for (const int64_t size : tensor.shape) {
-    // The other sizes of an empty tensor must not overflow either: its strides are made of them.
-    if (size < 0 || __builtin_mul_overflow(bits, std::max<int64_t>(size, 1), &bits)) {
-      throw HeaderFlaw(tensor, "has the impossible shape " + json(tensor.shape).dump());
-    }
-  }
-  if (std::count(tensor.shape.begin(), tensor.shape.end(), 0) > 0) return 0;
-  if (bits % 8 != 0) throw HeaderFlaw(tensor, "does not fill whole bytes");
-  return bits / 8;
+  const std::optional<int64_t> bits = bits_of(tensor.shape, *element_bits);
+  if (!bits) throw HeaderFlaw(tensor, "has the impossible shape " + json(tensor.shape).dump());
+  if (*bits % 8 != 0) throw HeaderFlaw(tensor, "does not fill whole bytes");
+  return *bits / 8;
 }
 
 std::optional<std::vector<int64_t>> parse_sizes(const json& entry, const char* key) {
@@ -180,10 +173,31 @@ std::string compose_header(std::vector<TensorInfo>& tensors, const Metadata& met
 
 }  // namespace
 
+std::optional<int> dtype_bits(std::string_view dtype) {
+  for (const auto& [name, bits] : kDtypeBits) {
+    if (name == dtype) return bits;
+  }
+  return std::nullopt;
+}
+
+std::optional<int64_t> bits_of(std::span<const int64_t> shape, int element_bits) {
+  int64_t bits = element_bits;
+  for (const int64_t size : shape) {
+    // The other sizes of an empty tensor must not overflow either: its strides are made of them.
+    if (size < 0 || __builtin_mul_overflow(bits, std::max<int64_t>(size, 1), &bits)) {
+      return std::nullopt;
+    }
+  }
+  return std::count(shape.begin(), shape.end(), 0) > 0 ? 0 : bits;
+}
+
 SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(path) {
   const int64_t length = read_header_length(file_);
-  const json header = read_json_object(file_, kLengthBytes, length);
+  const std::string text = file_.read_text(kLengthBytes, length);
+  const json header = parse_json_object(path, text);
   try {
+    // The JSON parser skips one, and the format allows none.
+    if (text.starts_with(kUtf8Mark)) throw HeaderFlaw("it starts with a byte-order mark");
     for (const auto& entry : header.items()) {
       if (entry.key() == kMetadataKey) {
         metadata_ = parse_metadata(entry.value());

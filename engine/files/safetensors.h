@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -12,6 +13,14 @@
 #include "engine/files/file.h"
 
 namespace tessera::files {
+
+inline constexpr size_t kMaxDimensions = 64;
+
+/// Of one element. Nothing for a dtype that the format lacks.
+std::optional<int> dtype_bits(std::string_view dtype);
+
+/// Of a whole tensor. Nothing for a negative size, or past 63 bits.
+std::optional<int64_t> bits_of(std::span<const int64_t> shape, int element_bits);
 
 struct TensorInfo {
   std::string name;

@@ -5,6 +5,7 @@
 #include <array>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -13,7 +14,8 @@
 // Between LibTorch's tensors and what safetensors files hold.
 namespace tessera::files {
 
-inline constexpr std::array<std::pair<std::string_view, at::ScalarType>, 11> kDtypeNames = {{
+/// Every dtype of the format whose elements fill whole bytes.
+inline constexpr std::array<std::pair<std::string_view, at::ScalarType>, 19> kDtypeNames = {{
     {"F64", at::kDouble},
     {"F32", at::kFloat},
     {"F16", at::kHalf},
@@ -22,9 +24,17 @@ inline constexpr std::array<std::pair<std::string_view, at::ScalarType>, 11> kDt
     {"I32", at::kInt},
     {"I16", at::kShort},
     {"I8", at::kChar},
+    {"U64", at::kUInt64},
+    {"U32", at::kUInt32},
+    {"U16", at::kUInt16},
     {"U8", at::kByte},
     {"BOOL", at::kBool},
     {"C64", at::kComplexFloat},
+    {"F8_E4M3", at::kFloat8_e4m3fn},
+    {"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
+    {"F8_E5M2", at::kFloat8_e5m2},
+    {"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz},
+    {"F8_E8M0", at::kFloat8_e8m0fnu},
 }};
 
 inline std::optional<at::ScalarType> dtype_named(std::string_view name) {

@@ -1,6 +1,7 @@
 #include "engine/files/weight_files.h"
 
 #include <algorithm>
+#include <climits>
 #include <system_error>
 
 #include "engine/files/json_file.h"
@@ -12,36 +13,29 @@ namespace fs = std::filesystem;
 
 // Sorted, and without hidden files such as the "._" twins that macOS leaves in a copy.
 std::vector<fs::path> files_ending_in(const fs::path& folder, std::string_view suffix) {
-  std::vector<fs::path> found;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    const std::string name = entry->path().filename();
-    if (name.ends_with(suffix) && !name.starts_with('.')) found.push_back(entry->path());
-  }
-  if (error) refuse_file(folder, "cannot be listed: " + error.message(), "check its permissions");
-  std::sort(found.begin(), found.end());
+  std::vector<fs::path> found = entries_of(folder);
+  std::erase_if(found, [&](const fs::path& entry) {
+    const std::string name = entry.filename();
+    return !name.ends_with(suffix) || name.starts_with('.');
+  });
   return found;
 }
 
 // Judged by the text alone, since the files of a Hugging Face cache are links that lead elsewhere.
 bool stays_inside(const std::string& file) {
-  const fs::path path(file);
-  return !file.empty() && file.find('\0') == std::string::npos && path.is_relative() &&
-         std::find(path.begin(), path.end(), "..") == path.end();
+  return !file.empty() && file.size() < PATH_MAX && file.find('\0') == std::string::npos &&
+         !file.starts_with('/') && ("/" + file + "/").find("/../") == std::string::npos;
 }
 
-// Each file that an index names, with the tensors that it should hold.
-std::map<fs::path, std::vector<std::string>> read_index(const fs::path& index) {
-  const InputFile input(index);
-  refuse_mistaken_kind(input);
-  const nlohmann::json document = read_json_object(input, 0, input.size());
+// Each file as an index spells it, with the tensors that it should hold.
+std::map<std::string, std::vector<std::string>> read_index(const fs::path& index) {
+  const nlohmann::json document = parse_json_object(index, read_json_text(InputFile(index)));
   const auto weight_map = document.find("weight_map");
   if (weight_map == document.end() || !weight_map->is_object() || weight_map->empty()) {
     refuse_file(index, "lists no tensors under \"weight_map\"",
                 "name a *.safetensors.index.json file, or the model's folder");
   }
-  std::map<fs::path, std::vector<std::string>> contents;
+  std::map<std::string, std::vector<std::string>> contents;
   for (const auto& entry : weight_map->items()) {
     const auto* file = entry.value().get_ptr<const std::string*>();
     if (file == nullptr || !stays_inside(*file)) {
@@ -51,7 +45,7 @@ std::map<fs::path, std::vector<std::string>> read_index(const fs::path& index) {
                       ", which is not a file inside its folder",
                   "put the files beside the index and list them by name");
     }
-    contents[index.parent_path() / fs::path(*file).lexically_normal()].push_back(entry.key());
+    contents[*file].push_back(entry.key());
   }
   return contents;
 }
@@ -110,16 +104,20 @@ void WeightFiles::add_folder(const fs::path& folder) {
   if (indexes.size() == 1) return add_index(indexes.front());
   for (const fs::path& file : files_ending_in(folder, ".safetensors")) add_file(file);
   if (readers_.empty()) {
-    refuse_file(folder, "has no *.safetensors file",
-                "check the path, or convert .bin and .pt weights to safetensors");
+    refuse_file(
+        folder, "has no *.safetensors file",
+        "check the path and its permissions, or convert .bin and .pt weights to safetensors");
   }
 }
 
 void WeightFiles::add_index(const fs::path& index) {
-  for (const auto& [file, listed] : read_index(index)) {
-    add_file(file);
+  std::map<fs::path, size_t> opened;
+  for (const auto& [spelling, listed] : read_index(index)) {
+    const fs::path file = index.parent_path() / fs::path(spelling).lexically_normal();
+    const auto [place, is_new] = opened.emplace(file, readers_.size());
+    if (is_new) add_file(file);
     for (const std::string& name : listed) {
-      if (readers_.back().find(name) != nullptr) continue;
+      if (readers_[place->second].find(name) != nullptr) continue;
       refuse_file(file,
                   "lacks tensor " + excerpt(name) + ", which '" + index.string() + "' places in it",
                   "take the index and the files from the same revision");

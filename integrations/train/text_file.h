@@ -5,8 +5,8 @@
 
 namespace tessera::training {
 
-/// The text of a file, however it was saved: a byte-order mark is dropped, UTF-16 becomes UTF-8,
-/// and every line end becomes "\n". Throws `FileError`.
+/// Training text, through `files::clean_text`. Throws `FileError`, also for a file that is plainly
+/// no text or does not fit in memory.
 std::string read_clean_text(const std::filesystem::path& path);
 
 }  // namespace tessera::training

@@ -1,4 +1,4 @@
-// Seeded random inputs. TESSERA_FUZZ_ROUNDS asks for a longer run.
+// Seeded random inputs that follow the declarations. TESSERA_FUZZ_ROUNDS asks for a longer run.
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>

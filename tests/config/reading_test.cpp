@@ -1,28 +1,25 @@
 // From bytes to a tree: syntax, encodings and limits.
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
 #include <nlohmann/json.hpp>
 
-#include "engine/config/node.h"
+#include "engine/config/hjson.h"
 #include "tests/config/support.h"
+#include "tests/files/raw_file.h"
 
 namespace tessera::config {
 namespace {
 
 using namespace std::string_literals;
 using Json = nlohmann::json;
+using test::utf16_bytes;
 
 Json read_back(std::string_view text) { return Json::parse(Config::from_string(text).to_json()); }
 
 std::string syntax_error(std::string_view text) {
   return error_of([&] { Config::from_string(text); });
-}
-
-std::string utf16_bytes(std::u16string_view text, bool big_endian) {
-  std::string bytes;
-  for (const char16_t unit : text) {
-    bytes += static_cast<char>(big_endian ? unit >> 8 : unit);
-    bytes += static_cast<char>(big_endian ? unit : unit >> 8);
-  }
-  return bytes;
 }
 
 TEST(Syntax, ReadsHjsonAsThePlainJsonItStandsFor) {
@@ -99,6 +96,38 @@ TEST(Encoding, OtherEncodingsPassOnlyInComments) {
   EXPECT_THAT(syntax_error("a: 1\0"s), HasSubstr("zero bytes"));
 }
 
+TEST(Encoding, EveryFormOfAConfigResolvesAsTheCleanOne) {
+  const auto resolved_json = [](const std::string& text) {
+    return resolve(Config::from_string(text), {}).config.to_json();
+  };
+  const std::string clean = resolved_json(R"({"train_batch_size": 8, "bf16": {"enabled": true},
+      "optimizer": {"type": "Adam", "params": {"lr": 1e-3, "betas": [0.5, 0.75]}}})");
+  const std::string typed =
+      "{\"train_batch_size\": \"8\",\r\n\"bf16\": {\"enabled\": \"True\"},\r\n\"optimizer\": "
+      R"({"type": "Adam", "params": {"lr": "0.001", "betas": ["0.5", "0.75"]}}})";
+  EXPECT_EQ(resolved_json("\xEF\xBB\xBF" + typed), clean);
+  EXPECT_EQ(resolved_json("\xFF\xFE" + utf16_bytes(std::u16string(typed.begin(), typed.end()))),
+            clean);
+  // The last word of a line in a script that was saved on Windows.
+  EXPECT_EQ(Config().assign("a=1\r").get<int>("a"), 1);
+}
+
+TEST(Limits, OfNestingHoldWithoutBracesAndForWhatIsSet) {
+  const auto lists = [](size_t count) { return std::string(count, '[') + std::string(count, ']'); };
+  EXPECT_TRUE(Config::from_string("a:" + lists(31)).contains("a"));
+  EXPECT_THAT(syntax_error("a:" + lists(32)), HasSubstr("at most 32 levels"));
+  EXPECT_TRUE(Config().assign("a.b=" + lists(30)).contains("a"));
+  EXPECT_THAT(error_of([&] { Config().assign("a.b=" + lists(31)); }), HasSubstr("at most 32"));
+}
+
+TEST(Limits, OfSizeDoNotHoldForWhatCodeHasBuiltAndSaved) {
+  const std::string saved = Config()
+                                .set("losses", std::vector(30'000, 0.5))
+                                .set("note", std::string(2 << 20, 'x'))
+                                .to_json();
+  EXPECT_EQ(to_json(parse_saved(saved)), saved);
+}
+
 TEST(Limits, HoldExactlyAsStated) {
   const auto sized = [](size_t bytes) { return "a: 1" + std::string(bytes - 4, ' '); };
   EXPECT_EQ(Config::from_string(sized(1 << 20)).get<int>("a"), 1);
@@ -127,6 +156,21 @@ TEST(Files, AFailureNamesTheFile) {
   EXPECT_EQ(failure(folder), folder + ": cannot read the config: Is a directory");
   EXPECT_THAT(failure(scratch.put("x", "\na:")), StartsWith(folder + "/x:2: a: "));
   EXPECT_THAT(failure("/dev/zero"), HasSubstr("at most 1 MiB"));
+}
+
+TEST(Files, APipeIsReadOnceAndNeverTakenForAnEmptyConfig) {
+  std::array<int, 2> ends{};
+  ASSERT_EQ(pipe(ends.data()), 0);
+  ASSERT_EQ(write(ends[1], "a: 1", 4), 4);
+  close(ends[1]);
+  const std::string path = "/dev/fd/" + std::to_string(ends[0]);
+  EXPECT_EQ(Config::from_file(path).get<int>("a"), 1);
+  EXPECT_THAT(error_of([&] { Config::from_file(path); }), HasSubstr("is a pipe that is empty"));
+  close(ends[0]);
+
+  const test::Scratch scratch;
+  ASSERT_EQ(mkfifo((scratch.path() / "x").c_str(), 0600), 0);
+  EXPECT_THAT(error_of([&] { Config::from_file(scratch.path() / "x"); }), HasSubstr("is a pipe"));
 }
 
 TEST(Files, AFileAStringAndAJsonObjectAgree) {

@@ -104,11 +104,11 @@ TEST(Schedules, LastBatchIterationSkipsAhead) {
 TEST(Schedules, ListsGiveEachGroupItsValueAndMultipliersStillApply) {
   const Schedule listed =
       schedule("WarmupLR", "warmup_min_lr: 1, warmup_max_lr: [3, 5], warmup_num_steps: 2");
-  EXPECT_EQ(listed_groups(listed), 2);
+  EXPECT_EQ(listed.list_length, 2);
   expect_rates(listed, {1, 1, 3}, {.index = 0});
   expect_rates(listed, {0.5, 0.5, 2.5}, {.index = 1, .lr_mult = 0.5});
   expect_rates(listed, {1, 1, 5}, {.index = 2});
-  EXPECT_FALSE(listed_groups(schedule("MultiStepLR", "milestones: [1, 2]")));
+  EXPECT_FALSE(schedule("MultiStepLR", "milestones: [1, 2]").list_length);
 }
 
 TEST(TorchSchedules, MatchTorchAlsoAfterARateIsWrittenByHand) {

@@ -152,7 +152,7 @@ TEST(Optimizers, HaveDeepSpeedsDefaults) {
   EXPECT_THAT(algorithm_of<kernels::Adagrad>("Adagrad"), FieldsAre(1e-2, 0, 0, 0, 1e-10));
   EXPECT_THAT(algorithm_of<kernels::RmsProp>("RMSprop"), FieldsAre(1e-2, 0.99, 1e-8, 0, 0, false));
   EXPECT_THAT(algorithm_of<MuonSettings>("Muon"),
-              FieldsAre(0.02, 0.95, true, FieldsAre(3e-4, 0.9, 0.95, 1e-10, 0, true, true, false)));
+              FieldsAre(0.02, 0.95, FieldsAre(3e-4, 0.9, 0.95, 1e-10, 0, true, true, false)));
 }
 
 TEST(Optimizers, TakeEveryParam) {
@@ -171,7 +171,7 @@ TEST(Optimizers, TakeEveryParam) {
       weight_decay: 4, momentum: 5, centered: true)"),
               FieldsAre(1, 0.2, 3, 4, 5, true));
   const auto muon = algorithm_of<MuonSettings>("Muon", "lr: 1, adam_lr: 2, ns_method: 'standard'");
-  EXPECT_EQ(std::tuple(muon.lr, muon.adam.lr, muon.gram), std::tuple(1, 2, false));
+  EXPECT_EQ(std::tuple(muon.lr, muon.adam.lr), std::tuple(1, 2));
 }
 
 TEST(Optimizers, EachHasItsOwnParametersScheduleAndClipping) {

@@ -15,6 +15,15 @@ inline std::string raw_safetensors(std::string_view header, std::string_view dat
   return bytes.append(header).append(data);
 }
 
+inline std::string utf16_bytes(std::u16string_view text, bool big_endian = false) {
+  std::string bytes;
+  for (const char16_t unit : text) {
+    bytes += static_cast<char>(big_endian ? unit >> 8 : unit);
+    bytes += static_cast<char>(big_endian ? unit : unit >> 8);
+  }
+  return bytes;
+}
+
 inline std::span<std::byte> bytes_of(std::string& text) {
   return std::as_writable_bytes(std::span(text));
 }

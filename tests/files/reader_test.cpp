@@ -1,11 +1,6 @@
 #include <gmock/gmock.h>
 #include <sys/stat.h>
 
-#include <algorithm>
-#include <array>
-#include <optional>
-#include <random>
-
 #include "engine/files/json_file.h"
 #include "engine/files/safetensors.h"
 #include "tessera/error.h"
@@ -121,6 +116,7 @@ TEST_F(Reader, RefusesBrokenJson) {
   }
   expect_header_refused(std::string_view("{}\0x", 4), "zero byte");
   expect_header_refused("[]", "not an object");
+  expect_header_refused("\xef\xbb\xbf{}", "byte-order mark");
   expect_header_refused(R"({"w":{},"\u0077":{}})", "names 'w' twice");
   expect_header_refused(R"({"__metadata__":{"step":3}})", "names to strings");
   expect_header_refused(R"({"__metadata__":["a"]})", "names to strings");
@@ -161,72 +157,9 @@ TEST_F(Reader, RefusesImpossibleTensors) {
 }
 
 TEST_F(Reader, KeepsMessagesShortAndPrintable) {
-  const std::string header = R"({"\u001b\n)" + std::string(100'000, 'x') + R"(":0})";
+  const std::string header = R"({"\u009b\n)" + std::string(100'000, 'x') + R"(":0})";
   EXPECT_THAT(message_of<FileError>([&] { open(raw_safetensors(header)); }),
               AllOf(HasSubstr("'??xxx"), testing::SizeIs(testing::Lt(1000))));
-}
-
-std::string mutate(std::string text, std::mt19937& random) {
-  constexpr std::array kTokens{"0",
-                               "4",
-                               "-",
-                               " ",
-                               ",",
-                               "\"",
-                               "[",
-                               "]",
-                               "{",
-                               "}",
-                               "null",
-                               "e9",
-                               ",1",
-                               ",0",
-                               "U8",
-                               "\\ud800",
-                               "4294967296",
-                               "9223372036854775807",
-                               "18446744073709551615"};
-  const size_t at = random() % text.size();
-  switch (random() % 4) {
-    case 0:
-      return text.replace(at, 1, 1, static_cast<char>(random()));
-    case 1:
-      return text.erase(at, 1 + random() % 4);
-    case 2:
-      return text.insert(at, text.substr(random() % text.size(), random() % 60));
-    default:
-      return text.replace(at, random() % 2, kTokens[random() % kTokens.size()]);
-  }
-}
-
-// To search further: --gtest_shuffle --gtest_repeat=N, which draws a new seed each time.
-TEST_F(Reader, RefusesAMutatedFileOrCoversItsDataExactly) {
-  std::mt19937 random(GTEST_FLAG_GET(shuffle) ? testing::UnitTest::GetInstance()->random_seed()
-                                              : 1);
-  int accepted = 0;
-  int refused = 0;
-  for (int round = 0; round < 5000; ++round) {
-    std::string header(kSampleHeader);
-    for (int i = 0; i <= round % 3; ++i) header = mutate(header, random);
-    std::string file = raw_safetensors(header, kSampleData);
-    if (round % 10 == 0) file[random() % 8] = static_cast<char>(random());
-    std::optional<SafetensorsReader> reader;
-    try {
-      reader.emplace(open(file));
-    } catch (const FileError&) {
-      ++refused;
-      continue;
-    }
-    ++accepted;
-    std::string all;
-    for (const TensorInfo& tensor : reader->tensors()) {
-      std::string data(tensor.bytes, ' ');
-      reader->read(tensor, 0, bytes_of(data));
-      all += data;
-    }
-    ASSERT_EQ(all, kSampleData) << header;
-  }
-  EXPECT_GT(std::min(accepted, refused), 50);
 }
 
 }  // namespace

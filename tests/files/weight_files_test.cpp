@@ -74,8 +74,10 @@ TEST_F(Weights, AcceptAnIndexSavedOnWindows) {
   expect_both_tensors(put("model/index.json",
                           "\xef\xbb\xbf{\"weight_map\":{\r\n\"a\":\"2.safetensors\",\r\n\"b\":\"1."
                           "safetensors\"}}\r\n"));
-  EXPECT_THAT(refusal(put("model/index.json", std::string_view("\xff\xfe{\0}\0", 6))),
-              HasSubstr("UTF-16"));
+  const std::string wide = test::utf16_bytes(
+      uR"({"metadata":{"total_size":"6"},"weight_map":{"a":"2.safetensors","b":"1.safetensors"}})");
+  expect_both_tensors(put("model/index.json", "\xff\xfe" + wide));
+  EXPECT_THAT(refusal(put("model/index.json", wide)), HasSubstr("UTF-16"));
 }
 
 TEST_F(Weights, FollowTheLinksOfAHuggingFaceCache) {
@@ -94,7 +96,7 @@ TEST_F(Weights, RefuseAnIndexThatLeadsOutOfItsFolder) {
   const std::string outside = put_shard("outside.safetensors", "a", "xxx");
   for (const std::string& file :
        std::vector<std::string>{outside, "../outside.safetensors", "sub/../../outside.safetensors",
-                                "2.safetensors\\u0000x", ""}) {
+                                "2.safetensors\\u0000x", "", "..", std::string(4096, 'x')}) {
     EXPECT_THAT(refusal(put_index(R"("a":")" + file + '"')),
                 HasSubstr("not a file inside its folder"))
         << file;

@@ -90,6 +90,12 @@ TEST_F(Files, ThatAreDamagedOrMissingAreNamedBeforeAnythingChanges) {
   EXPECT_EQ(engine.global_steps(), 1);
 }
 
+TEST_F(Files, HoldAClientStateThatIsLargerThanAConfigFileMayBe) {
+  const std::vector losses(30'000, 0.5);
+  engine.save_checkpoint(root, {.client_state = Config().set("losses", losses)});
+  EXPECT_EQ(engine.load_checkpoint(root)->client_state.get<std::vector<double>>("losses"), losses);
+}
+
 TEST_F(Files, AreKeptToTheLastFewAndNeverTouchOthers) {
   EXPECT_FALSE(engine.load_checkpoint(root));
   engine.save_checkpoint(root, {.tag = "z"});
