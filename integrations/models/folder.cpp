@@ -7,6 +7,7 @@
 #include <string_view>
 #include <system_error>
 
+#include "engine/files/mistaken_kind.h"
 #include "tessera/error.h"
 
 namespace tessera::models {
@@ -38,23 +39,10 @@ bool is_present(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
-std::vector<fs::path> entries_of(const fs::path& folder) {
-  std::vector<fs::path> entries;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    entries.push_back(entry->path());
-  }
-  std::ranges::sort(entries);
-  return entries;
-}
-
 void refuse_lfs_pointer(const fs::path& path) {
-  constexpr std::string_view kStart = "version https://git-lfs";
   if (std::error_code ignored; !fs::is_regular_file(path, ignored)) return;
-  const files::InputFile file(path);
-  if (file.size() < std::ssize(kStart) || file.read_text(0, std::ssize(kStart)) != kStart) return;
-  refuse_folder(path, "is a Git LFS pointer", "fetch its content with `git lfs pull`");
+  if (!files::is_lfs_pointer(files::InputFile(path))) return;
+  refuse_folder(path, "is a Git LFS pointer", files::kPullLfs);
 }
 
 void require_model_folder(const fs::path& folder) {
@@ -94,31 +82,24 @@ ModelConfig read_model_config(const fs::path& folder) {
   }
 }
 
-/// The file of weights that config.json names, or else an empty name.
-std::string named_weights(const fs::path& folder) {
-  std::string name;
-  try {
-    name = Config::from_file(folder / "config.json").get("transformers_weights", "");
-  } catch (const ConfigError& error) {
-    throw UsageError(error.what());
-  }
+fs::path named_weights(const fs::path& folder, const std::string& name) {
   const bool is_safetensors =
       name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
-  if (!name.empty() && (!is_safetensors || fs::path(name).has_parent_path())) {
+  if (!is_safetensors || fs::path(name).has_parent_path()) {
     refuse_folder(folder / "config.json",
                   "has " + files::excerpt(name) + " as transformers_weights",
                   "name a safetensors file or index that lies beside it");
   }
-  return name;
+  return folder / name;
 }
 
 /// In the order in which `transformers` looks. A folder may hold other sets of weights too.
-fs::path find_weights(const fs::path& folder) {
-  if (const std::string named = named_weights(folder); !named.empty()) return folder / named;
+fs::path find_weights(const fs::path& folder, const std::string& named) {
+  if (!named.empty()) return named_weights(folder, named);
   for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
     if (is_present(folder / name)) return folder / name;
   }
-  const std::vector<fs::path> entries = entries_of(folder);
+  const std::vector<fs::path> entries = files::entries_of(folder);
   const auto with = [&](const char* extension) {
     return std::ranges::find(entries, fs::path(extension), &fs::path::extension);
   };
@@ -134,11 +115,12 @@ fs::path find_weights(const fs::path& folder) {
   refuse_folder(folder, "has no model.safetensors", "download the weights too");
 }
 
-std::shared_ptr<const files::WeightFiles> open_weights(const fs::path& folder) {
+std::shared_ptr<const files::WeightFiles> open_weights(const fs::path& folder,
+                                                       const std::string& named) {
   try {
-    return std::make_shared<const files::WeightFiles>(find_weights(folder));
+    return std::make_shared<const files::WeightFiles>(find_weights(folder, named));
   } catch (const FileError&) {
-    for (const fs::path& entry : entries_of(folder)) {
+    for (const fs::path& entry : files::entries_of(folder)) {
       if (entry.extension() == ".safetensors") refuse_lfs_pointer(entry);
     }
     throw;
@@ -217,7 +199,7 @@ std::map<std::string, std::string> match_weights(const fs::path& folder, const W
 ModelFolder::ModelFolder(const fs::path& folder)
     : config(read_model_config(folder)),
       path(fs::absolute(folder)),
-      weights(open_weights(folder)),
+      weights(open_weights(folder, config.weights_name())),
       stored_names(match_weights(folder, layout_of(config.spec()), *weights)) {
   for (const char* name : kCompanions) {
     if (!is_present(folder / name)) continue;
@@ -240,7 +222,7 @@ void protect_source(const fs::path& source, const fs::path& target) {
            fs::equivalent(fs::canonical(entry, ignored).parent_path(), resolved, ignored);
   };
   if (fs::equivalent(source, resolved, ignored) ||
-      std::ranges::any_of(entries_of(source), lies_in_target)) {
+      std::ranges::any_of(files::entries_of(source), lies_in_target)) {
     refuse_folder(target, "holds the model that was loaded, which an export would replace",
                   "export to another folder");
   }

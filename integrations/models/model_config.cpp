@@ -4,25 +4,18 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <optional>
 #include <utility>
 
 #include "engine/config/node.h"
-#include "tessera/error.h"
+#include "integrations/models/rope_keys.h"
+#include "integrations/models/section.h"
 
 namespace tessera::models {
 namespace {
 
 using config::Node;
 
-// Far above any real model, and low enough for products to fit 64 bits.
-constexpr int64_t kMaxLayers = 1 << 12;
-constexpr int64_t kMaxWidth = 1 << 20;
-constexpr int64_t kMaxCount = 1 << 24;
-
-template <class T>
-using Choice = std::pair<std::string_view, T>;
+constexpr const char* kWeightsKey = "transformers_weights";
 
 constexpr std::array<Choice<Activation>, 9> kActivations = {{
     {"gelu", Activation::gelu},
@@ -36,14 +29,6 @@ constexpr std::array<Choice<Activation>, 9> kActivations = {{
     {"swish", Activation::silu},
 }};
 
-constexpr std::array<Choice<Rope::Scaling>, 5> kScalings = {{
-    {"default", Rope::Scaling::none},
-    {"linear", Rope::Scaling::linear},
-    {"dynamic", Rope::Scaling::dynamic},
-    {"llama3", Rope::Scaling::llama3},
-    {"yarn", Rope::Scaling::yarn},
-}};
-
 enum class Family { gpt2, llama, mistral, qwen2 };
 
 constexpr std::array<Choice<Family>, 4> kFamilies = {{{"gpt2", Family::gpt2},
@@ -52,96 +37,6 @@ constexpr std::array<Choice<Family>, 4> kFamilies = {{{"gpt2", Family::gpt2},
                                                       {"qwen2", Family::qwen2}}};
 constexpr std::array<const char*, 4> kClassOfFamily = {"GPT2LMHeadModel", "LlamaForCausalLM",
                                                        "MistralForCausalLM", "Qwen2ForCausalLM"};
-
-/// Reads an object's members, where null counts as absent. Each value is written back with its
-/// proper type, since `transformers` would refuse an export that says "12" for 12.
-class Section {
- public:
-  explicit Section(Node& node, std::string path = {}) : node_(node), path_(std::move(path)) {}
-
-  bool mentions(std::string_view key) const { return node_.find(key) != nullptr; }
-  bool has(std::string_view key) const { return mentions(key) && !node_.find(key)->is_null(); }
-  bool is_filled(std::string_view key) const { return has(key) && !node_.find(key)->items.empty(); }
-  Node& operator[](std::string_view key) const { return *node_.find(key); }
-
-  Section section(std::string_view key) const {
-    if (!(*this)[key].is<Node::Object>()) refuse_value(key, "an object");
-    return Section((*this)[key], config::join_path(path_, key));
-  }
-
-  int64_t integer(std::string_view key, int64_t fallback, int64_t most, int64_t least = 1) const {
-    if (!has(key)) return fallback;
-    const std::optional<int64_t> value = (*this)[key].to_integer();
-    if (!value || *value < least || *value > most) {
-      refuse_value(key,
-                   "a whole number from " + std::to_string(least) + " to " + std::to_string(most));
-    }
-    return keep(key, *value);
-  }
-
-  double above(double bound, std::string_view key, double fallback) const {
-    return number(key, fallback, "a number above " + config::brief({bound}),
-                  [bound](double x) { return x > bound; });
-  }
-
-  double non_negative(std::string_view key, double fallback) const {
-    return number(key, fallback, "a number of at least 0", [](double x) { return x >= 0; });
-  }
-
-  double fraction(std::string_view key, double fallback) const {
-    return number(key, fallback, "a number from 0 to 1", [](double x) { return x >= 0 && x <= 1; });
-  }
-
-  bool flag(std::string_view key, bool fallback) const {
-    if (!has(key)) return fallback;
-    const std::optional<bool> value = (*this)[key].to_bool();
-    if (!value) refuse_value(key, "true or false");
-    return keep(key, *value);
-  }
-
-  template <class T, size_t N>
-  T choice(std::string_view key, T fallback, const std::array<Choice<T>, N>& choices) const {
-    if (!has(key)) return fallback;
-    std::vector<std::string> names;
-    for (const auto& [name, value] : choices) {
-      if ((*this)[key].to_text() == name) return value;
-      names.emplace_back(name);
-    }
-    refuse(key, config::brief((*this)[key]) + " is not supported; tessera has " +
-                    config::join(names, ", "));
-  }
-
-  void require(std::string_view key) const {
-    if (!has(key)) refuse(key, "is missing; take config.json from the model's publisher");
-  }
-
-  [[noreturn]] void refuse(std::string_view key, const std::string& text) const {
-    const config::Origin& origin = mentions(key) ? (*this)[key].origin : node_.origin;
-    throw UsageError(config::locate(origin, config::join_path(path_, key), text));
-  }
-
-  [[noreturn]] void refuse_value(std::string_view key, const std::string& expected) const {
-    refuse(key, "expected " + expected + ", but found " + config::brief((*this)[key]));
-  }
-
- private:
-  template <class T>
-  T keep(std::string_view key, T value) const {
-    (*this)[key].value = value;
-    return value;
-  }
-
-  template <class Fits>
-  double number(std::string_view key, double fallback, const std::string& what, Fits fits) const {
-    if (!has(key)) return fallback;
-    const std::optional<double> value = (*this)[key].to_number();
-    if (!value || !fits(*value)) refuse_value(key, what);
-    return keep(key, *value);
-  }
-
-  Node& node_;
-  std::string path_;
-};
 
 void refuse_other_maths(const Section& json) {
   const auto refuse_if = [&](bool asked, std::string_view key, const std::string& what) {
@@ -202,58 +97,6 @@ Gpt2Spec read_gpt2(const Section& json) {
           .attention_dropout = json.fraction("attn_pdrop", 0.1),
           .residual_dropout = json.fraction("resid_pdrop", 0.1),
           .deviation = json.non_negative("initializer_range", 0.02)};
-}
-
-void read_yarn(const Section& keys, Rope& rope) {
-  const auto gain = [&](double weight) {
-    return rope.factor <= 1 ? 1 : 0.1 * weight * std::log(rope.factor) + 1;
-  };
-  const double mscale = keys.non_negative("mscale", 0);
-  const double all_dim = keys.non_negative("mscale_all_dim", 0);
-  rope.amplitude = keys.above(0, "attention_factor",
-                              mscale > 0 && all_dim > 0 ? gain(mscale) / gain(all_dim) : gain(1));
-  rope.fast_turns = keys.above(0, "beta_fast", 32);
-  rope.slow_turns = keys.above(0, "beta_slow", 1);
-  rope.whole_pairs = keys.flag("truncate", true);
-}
-
-void refuse_partial_rotation(const Section& keys) {
-  if (keys.fraction("partial_rotary_factor", 1) == 1) return;
-  keys.refuse("partial_rotary_factor", "only 1 is supported; choose a model without this setting");
-}
-
-Rope read_rope(const Section& json, int64_t positions) {
-  Rope rope{.theta = json.above(1, "rope_theta", 10000), .original_positions = positions};
-  refuse_partial_rotation(json);
-  const char* name = json.is_filled("rope_scaling") || !json.has("rope_parameters")
-                         ? "rope_scaling"
-                         : "rope_parameters";
-  if (!json.has(name)) return rope;
-  const Section keys = json.section(name);
-  for (const Node& member : json[name].items) {
-    if (member.is<Node::Object>()) keys.refuse(member.key, "RoPE by layer type is not supported");
-  }
-  refuse_partial_rotation(keys);
-  rope.theta = keys.above(1, "rope_theta", rope.theta);
-  rope.scaling = keys.choice(keys.has("rope_type") ? "rope_type" : "type", rope.scaling, kScalings);
-  if (rope.scaling == Rope::Scaling::none) return rope;
-
-  if (rope.scaling == Rope::Scaling::llama3 || rope.scaling == Rope::Scaling::yarn) {
-    constexpr const char* kOriginal = "original_max_position_embeddings";
-    rope.original_positions =
-        json.integer(kOriginal, keys.integer(kOriginal, positions, kMaxCount), kMaxCount);
-  }
-  if (rope.scaling != Rope::Scaling::yarn) keys.require("factor");
-  rope.factor = keys.above(
-      0, "factor", static_cast<double>(positions) / static_cast<double>(rope.original_positions));
-  if (rope.scaling == Rope::Scaling::yarn) read_yarn(keys, rope);
-  if (rope.scaling == Rope::Scaling::llama3) {
-    keys.require("low_freq_factor");
-    keys.require("high_freq_factor");
-    rope.slow_turns = keys.above(0, "low_freq_factor", 0);
-    rope.fast_turns = keys.above(0, "high_freq_factor", 0);
-  }
-  return rope;
 }
 
 std::vector<int64_t> read_windows(const Section& json, Family family, int64_t layers) {
@@ -361,6 +204,8 @@ ModelConfig::ModelConfig(const Config& json) {
   const Family family = keys.choice("model_type", Family::gpt2, kFamilies);
   refuse_other_maths(keys);
   tidy_unused_keys(keys);
+  if (keys.has(kWeightsKey) && !keys[kWeightsKey].to_text())
+    keys.refuse_value(kWeightsKey, "a string");
   spec_ = family == Family::gpt2 ? ModelSpec(read_gpt2(keys)) : read_llama(keys, family);
   root.put("architectures",
            Node::list({Node{std::string(kClassOfFamily.at(static_cast<size_t>(family)))}}));
@@ -386,11 +231,13 @@ void ModelConfig::turn_off_dropout() {
   }
 }
 
+std::string ModelConfig::weights_name() const { return json_.get(kWeightsKey, ""); }
+
 std::string ModelConfig::to_json(std::string_view dtype) const {
   Node root = config::Access::root(json_);
   // Older versions of `transformers` read the second.
   for (const char* key : {"dtype", "torch_dtype"}) root.put(key, {std::string(dtype)});
-  root.erase("transformers_weights");  // It names the source's file.
+  root.erase(kWeightsKey);  // It names the source's file.
   return config::to_json(root) + "\n";
 }
 

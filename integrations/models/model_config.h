@@ -19,6 +19,8 @@ class ModelConfig {
   const ModelSpec& spec() const { return spec_; }
   int64_t vocab() const;
   int64_t positions() const;
+  /// The file of weights that it names, or else an empty name.
+  std::string weights_name() const;
 
   /// Leaves the file's contents as they are.
   void turn_off_dropout();
