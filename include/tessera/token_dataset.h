@@ -31,6 +31,8 @@ class TESSERA_API TokenDataset : public torch::data::datasets::Dataset<TokenData
 
   /// Of the tokenizer that made the file.
   int64_t vocab() const;
+  /// Throws `FileError` unless the file suits a pretrained model of that vocabulary.
+  void require_vocab(int64_t model_vocab) const;
 
  private:
   std::shared_ptr<const data::TokenFile> file_;

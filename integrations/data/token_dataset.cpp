@@ -27,4 +27,6 @@ torch::data::Example<> TokenDataset::get(size_t index) {
 
 int64_t TokenDataset::vocab() const { return file_->vocab(); }
 
+void TokenDataset::require_vocab(int64_t model_vocab) const { file_->require_vocab(model_vocab); }
+
 }  // namespace tessera

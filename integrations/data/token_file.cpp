@@ -1,6 +1,5 @@
 #include "integrations/data/token_file.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -30,15 +29,13 @@ static_assert(sizeof(TokenFileHeader) == 24);
 // No UTF-8 text starts with its first byte.
 constexpr std::string_view kTokenMagic = "\x89TOKENS\n";
 constexpr uint32_t kMaskBit = 1U << 31;
+/// Models round their vocabulary up past their tokenizer's, by no more than this. For one that
+/// pads more, tools/make_tokens.py records the model's size.
+constexpr int64_t kMostVocabPadding = 1024;
 constexpr std::string_view kMakeAgain = "make it again with tools/make_tokens.py";
 
-bool has_token_magic(const files::InputFile& file) {
-  return file.size() >= std::ssize(kTokenMagic) &&
-         file.read_text(0, std::ssize(kTokenMagic)) == kTokenMagic;
-}
-
 TokenFileHeader read_token_header(const files::InputFile& file) {
-  if (!has_token_magic(file)) {
+  if (!file.starts_with(kTokenMagic)) {
     throw UsageError("'" + file.path().string() +
                      "' is not a token file; make one from text with tools/make_tokens.py");
   }
@@ -64,8 +61,7 @@ TokenFileHeader read_token_header(const files::InputFile& file) {
 
 std::shared_ptr<const uint32_t> map_tokens(const files::InputFile& file) {
   const auto bytes = static_cast<size_t>(file.size());
-  const files::Descriptor fd(open(file.path().c_str(), O_RDONLY | O_CLOEXEC));
-  void* start = fd ? mmap(nullptr, bytes, PROT_READ, MAP_SHARED, fd.get(), 0) : MAP_FAILED;
+  void* start = mmap(nullptr, bytes, PROT_READ, MAP_SHARED, file.descriptor(), 0);
   if (start == MAP_FAILED) {
     files::refuse_file(file.path(), "cannot be mapped: " + std::generic_category().message(errno),
                        "copy it to a local disk, or raise the limit on address space");
@@ -80,7 +76,7 @@ bool is_token_file(const std::filesystem::path& path) {
   // Opening a pipe, even for a moment, could end its writer.
   if (std::error_code ignored; !std::filesystem::is_regular_file(path, ignored)) return false;
   try {
-    return has_token_magic(files::InputFile(path));
+    return files::InputFile(path).starts_with(kTokenMagic);
   } catch (const FileError&) {
     return false;
   }
@@ -92,6 +88,14 @@ TokenFile::TokenFile(const std::filesystem::path& path) : path_(path) {
   size_ = static_cast<int64_t>(header.tokens);
   vocab_ = header.vocab;
   tokens_ = map_tokens(file);
+}
+
+void TokenFile::require_vocab(int64_t model_vocab) const {
+  if (model_vocab >= vocab_ && model_vocab - vocab_ <= kMostVocabPadding) return;
+  files::refuse_file(path_,
+                     "has a vocab of " + std::to_string(vocab_) + ", but the model's is " +
+                         std::to_string(model_vocab),
+                     "make it with this model's own tokenizer");
 }
 
 size_t TokenFile::sequences(int64_t length) const {

@@ -26,6 +26,9 @@ class TokenFile {
   /// Of the tokenizer that made it.
   int64_t vocab() const { return vocab_; }
 
+  /// Throws `FileError` unless the file suits a pretrained model of that vocabulary.
+  void require_vocab(int64_t model_vocab) const;
+
   /// How many sequences of `length` inputs it makes. Every token but the first is the target of
   /// exactly one position, so the last sequence may be short.
   size_t sequences(int64_t length) const;

@@ -58,6 +58,15 @@ TEST_F(TokenFiles, MakeEveryTokenButTheFirstATargetOnce) {
   }
 }
 
+TEST_F(TokenFiles, SuitAModelThatPadsTheirVocabulary) {
+  const TokenFile tokens(file(token_bytes(10, {1, 2})));
+  for (const int64_t vocab : {10, 1034}) EXPECT_NO_THROW(tokens.require_vocab(vocab));
+  for (const int64_t vocab : {9, 1035}) {
+    EXPECT_THAT(message_of<FileError>([&] { tokens.require_vocab(vocab); }),
+                HasSubstr("own tokenizer"));
+  }
+}
+
 TEST_F(TokenFiles, AreToldFromOtherFiles) {
   EXPECT_TRUE(data::is_token_file(file(token_bytes(10, {1, 2}))));
   for (const auto& other :
