@@ -21,17 +21,19 @@ import re
 import struct
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
 MAGIC = b"\x89TOKENS\n"
 HEADER = struct.Struct("<8sIIQ")  # The magic, the version, the vocabulary and the count.
 MASK = 1 << 31
-USUAL_PADDING = 1024
+USUAL_PADDING = 1024  # What TokenFile::require_vocab allows.
 
 PIECE_CHARACTERS = 1 << 18
 CONTEXT_CHARACTERS = 64
+MAX_LINE_CHARACTERS = 100_000_000
+MAX_MESSAGES = 10_000  # Locating each answer takes a pass over all before it.
 # No tokenizer joins across the end of a word, and few do across the start of a line.
 CUTS = (re.compile(r".*\w(?=\s)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
 RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson"}
@@ -173,6 +175,8 @@ class Encoder:
             raise Refusal(
                 'this tokenizer has no chat template; use "prompt" and "completion" texts'
             )
+        if len(messages) > MAX_MESSAGES:
+            raise Refusal(f"a chat may have at most {MAX_MESSAGES} messages; split it")
         turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         unwanted = [i for i in turns if is_switched_off(messages[i])]
         answers = [i for i in turns if i >= first]
@@ -222,15 +226,20 @@ class Encoder:
 def open_text(path: Path, encoding: str | None) -> IO[str]:
     raw = cast(io.BufferedReader, gzip.open(path) if path.suffix == ".gz" else path.open("rb"))  # noqa: SIM115
     start = raw.peek(4)
+    if start.startswith(b"version https://git-lfs"):
+        raw.close()
+        raise Refusal("it is a Git LFS pointer; fetch its content with `git lfs pull`")
     if start.startswith(codecs.BOM_UTF8):
         encoding = "utf-8-sig"
+    elif start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = encoding or "utf-32"
     elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = encoding or "utf-16"
     return io.TextIOWrapper(raw, encoding=encoding or "utf-8")
 
 
-def checked(chunks: Iterable[str]) -> Iterator[str]:
-    for chunk in chunks:
+def chunks_of(read: Callable[[int], str], size: int) -> Iterator[str]:
+    while chunk := read(size):
         if "\0" in chunk:
             raise Refusal("it has zero bytes; if it is UTF-16 text, pass --encoding utf-16-le")
         yield chunk
@@ -242,15 +251,21 @@ def parse(text: str, first_line: int) -> Any:
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise Refusal(f"line {line}: {error.msg}; write one JSON object on each line") from error
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"line {first_line}: a number is too long, or nesting too deep") from error
 
 
 def records(stream: IO[str]) -> Iterator[tuple[str, Any]]:
     """Each with its place. A file that is one JSON list is read whole."""
-    for number, line in enumerate(checked(stream), 1):
+    for number, line in enumerate(chunks_of(stream.readline, MAX_LINE_CHARACTERS + 1), 1):
+        too_long = len(line) > MAX_LINE_CHARACTERS
         line = line.lstrip("\ufeff")  # Files that were joined keep their marks.
         if line.lstrip().startswith("["):
-            for index, record in enumerate(parse(line + stream.read(), number), 1):
+            whole = line + "".join(chunks_of(stream.read, PIECE_CHARACTERS))
+            for index, record in enumerate(parse(whole, number), 1):
                 yield f"record {index}", record
+        elif too_long:
+            raise Refusal(f"line {number} has over {MAX_LINE_CHARACTERS} characters; split it")
         elif line.strip():
             yield f"line {number}", parse(line.rstrip(), number)
 
@@ -261,7 +276,7 @@ def entries_of(path: Path, encoder: Encoder, options: argparse.Namespace) -> Ite
         raise Refusal("it is a table; convert it to JSON lines, or pass --format text")
     with open_text(path, options.encoding) as stream:
         if (options.format or ("json" if suffix in RECORD_SUFFIXES else "text")) == "text":
-            yield from encoder.document(checked(iter(lambda: stream.read(PIECE_CHARACTERS), "")))
+            yield from encoder.document(chunks_of(stream.read, PIECE_CHARACTERS))
             return
         for place, record in records(stream):
             try:

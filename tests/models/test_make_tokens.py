@@ -89,6 +89,7 @@ class MakeTokens(unittest.TestCase):
             for form in (
                 (name, windows.encode("utf-8-sig")),
                 (name, windows.encode("utf-16")),
+                (name, windows.encode("utf-32")),
                 (name, windows.encode("cp1252"), "--encoding", "cp1252"),
                 (name + ".gz", gzip.compress(text.encode())),
             ):
@@ -134,6 +135,8 @@ class MakeTokens(unittest.TestCase):
             ("a.txt", "", "nothing to learn"),
             ("a.csv", "prompt,completion", "JSON lines"),
             ("a.txt.gz", "plain", "gzip"),
+            ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+            ("a.jsonl", '{"text": ' + "[" * 100_000, "line 1"),
             ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2"),
             ("a.jsonl", '{"text": "a"}\n{"question": "a"}', "line 2: the record has ['question']"),
             ("a.jsonl", '{"text": ["a"]}', '"text" must be text'),
@@ -146,6 +149,14 @@ class MakeTokens(unittest.TestCase):
                 self.assertIn(message, errors)
                 self.assertEqual(read_tokens(self.output), older)
                 self.assertEqual(list(self.folder.glob("*.partial")), [])
+
+    def test_input_past_a_limit_is_refused(self):
+        with mock.patch.object(tool, "MAX_LINE_CHARACTERS", 20):
+            record = json.dumps({"text": TEXT})
+            self.assertIn("line 1 has over 20", self.run_tool("a.jsonl", record)[1])
+            self.assertEqual(self.tokens("a.json", f"[{record}]"), self.tokens("a.txt", TEXT))
+        record = json.dumps({"messages": CHAT * tool.MAX_MESSAGES})
+        self.assertIn("at most 10000", self.run_tool("a.jsonl", record, model=self.chat)[1])
 
     def test_a_folder_without_a_tokenizer_is_refused(self):
         (self.folder / "config.json").write_text('{"model_type": "gpt2"}')
