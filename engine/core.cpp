@@ -1,6 +1,7 @@
 #include "engine/core.h"
 
 #include <algorithm>
+#include <array>
 #include <iostream>
 #include <utility>
 
@@ -39,7 +40,7 @@ void EngineCore::call(zero::Call call, const Body& body) {
   if (!name.starts_with("Ema")) call.name = "Engine::" + name;
   if (number > 0) call.name += c10::str(" of engine ", number);
   call.check = [&, check = std::move(call.check)] {
-    if (!broken.empty()) throw UsageError(call.name + ": " + broken);
+    require_unbroken(call.name);
     adopt_moved();
     if (check) check();
   };
@@ -57,9 +58,13 @@ void EngineCore::call_on_shards(const std::string& name, const std::function<voi
 }
 
 void EngineCore::require_between_calls(const std::string& name) const {
-  if (!sequencer().in_call() && !lent) return;
+  if (!sequencer().in_call() && forwards == 0 && !lent) return;
   throw UsageError(name + " cannot run inside forward, backward, with_gathered or " +
                    "Ema::with_weights; call it after that has returned");
+}
+
+void EngineCore::require_unbroken(const std::string& name) const {
+  if (!broken.empty()) throw UsageError(name + ": " + broken);
 }
 
 void EngineCore::adopt_moved() {

@@ -55,8 +55,10 @@ struct EngineCore {
   void call(zero::Call call, const Body& body);
   /// The same for a call that reads or changes shards: gathered weights are written back first.
   void call_on_shards(const std::string& name, const std::function<void()>& body);
-  /// Throws if a call is under way, or an EMA has lent its weights.
+  /// Throws if a call or a forward is under way, or an EMA has lent its weights.
   void require_between_calls(const std::string& name) const;
+  /// Throws if a failure has left the weights or their state half changed.
+  void require_unbroken(const std::string& name) const;
   /// Takes in tensors that `set_data` or `torch::load` gave other memory.
   void adopt_moved();
   /// Throws if one of `patterns` fits no parameter.
@@ -108,6 +110,7 @@ struct EngineCore {
   bool holds = false;                  ///< See Note [Additive reduction].
   bool contributed = false;            ///< This rank has had a weight above 0 in the window.
   bool lent = false;                   ///< The weights are an EMA's.
+  int forwards = 0;                    ///< Under way. Below stage 3 they are no calls.
   bool window_spoilt = false;
   std::string broken;  ///< Why no call may follow, once that is so.
 };

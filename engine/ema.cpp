@@ -1,14 +1,29 @@
 #include "tessera/ema.h"
 
 #include <ATen/ops/empty.h>
-#include <c10/util/ScopeExit.h>
+
+#include <array>
+#include <charconv>
 
 #include "engine/core.h"
 #include "tessera/error.h"
 
 namespace tessera {
+namespace {
+
+std::string shortest_text(double value) {
+  std::array<char, 32> text{};
+  return {text.data(), std::to_chars(text.begin(), text.end(), value).ptr};
+}
+
+}  // namespace
 
 struct Ema::State {
+  static State& of(const Ema& ema) {
+    if (!ema.state_) throw UsageError("this Ema was moved from; use the one that it was moved to");
+    return *ema.state_;
+  }
+
   /// Holds the engine for one call.
   std::shared_ptr<EngineCore> lock() const {
     if (auto held = engine.lock()) return held;
@@ -59,13 +74,15 @@ void Ema::set_decay(double decay) {
   if (!(decay >= 0 && decay <= 1)) {
     throw UsageError(c10::str("Ema: the decay is ", decay, "; choose one from 0 to 1"));
   }
-  state_->decay = decay;
+  State::of(*this).decay = decay;
 }
 
 void Ema::update() {
-  const std::shared_ptr<EngineCore> core = state_->lock();
+  const std::shared_ptr<EngineCore> core = State::of(*this).lock();
   core->require_between_calls("Ema::update");
   core->call_on_shards("Ema::update", [&] {
+    // Each rank averages its own shards, so with two decays they would no longer fit together.
+    core->sequencer().meet("an average with the decay " + shortest_text(state_->decay));
     state_->each_chunk(
         *core, [&](zero::Unit& unit, offload::Array& average, zero::Range part, at::Device device) {
           offload::Lease lease = average.lease(part, offload::Access::modify, device);
@@ -76,7 +93,7 @@ void Ema::update() {
 }
 
 void Ema::with_weights(const std::function<void()>& fn) {
-  const std::shared_ptr<EngineCore> core = state_->lock();
+  const std::shared_ptr<EngineCore> core = State::of(*this).lock();
   core->require_between_calls("Ema::with_weights");
   // Each rank sets aside all that it keeps, so that it can restore them whatever the others do.
   std::vector<std::pair<zero::Unit*, at::Tensor>> own_weights;
@@ -112,7 +129,7 @@ void Ema::with_weights(const std::function<void()>& fn) {
 }
 
 StateDict Ema::state_dict(const StateDictOptions& options) {
-  const std::shared_ptr<EngineCore> core = state_->lock();
+  const std::shared_ptr<EngineCore> core = State::of(*this).lock();
   StateDict state;
   core->call_on_shards("Ema::state_dict", [&] {
     state = core->whole_state(options, [&](zero::Unit& unit, zero::Range part) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/agreement.h"
 #include "engine/buffers.h"
 #include "engine/core.h"
 #include "engine/memory_check.h"
@@ -13,52 +14,9 @@
 #include "engine/trial.h"
 #include "offload/host/limits.h"
 #include "tessera/error.h"
-#include "zero/comm/message.h"
 
 namespace tessera {
 namespace {
-
-void compare_configs(EngineCore& core) {
-  const zero::Ballots texts = core.sequencer().meet("the config", core.resolved.config.to_json());
-  for (size_t rank = 1; rank < texts.size(); ++rank) {
-    if (texts[rank] == texts[0]) continue;
-    std::vector<std::string> differences =
-        config::differences(Config::from_string(texts[0]), Config::from_string(texts[rank]));
-    std::erase_if(differences, [](const std::string& line) {
-      return fits("*nvme_path*", line) || fits("tessera.trace*", line) ||
-             fits("*.output_path: *", line) || fits("*.job_name: *", line);
-    });
-    if (differences.empty()) continue;
-    throw PeerError(c10::str("ranks 0 and ", rank, " have different configs; give them the same: ",
-                             c10::Join("; ", differences)));
-  }
-}
-
-void compare_setups(EngineCore& core, std::span<const optim::Recipe> recipes, at::Device device) {
-  std::vector<std::string> lines = core.inventory->describe();
-  lines.push_back(c10::str("the device ", device.type()));
-  for (const optim::Recipe& recipe : recipes) {
-    lines.push_back(c10::str(optim::title(recipe.name()), " (", describe(recipe.optimizer_origin),
-                             ", scheduler ", describe(recipe.scheduler_origin), ", clipping ",
-                             recipe.settings.gradient_clipping,
-                             recipe.settings.maximize ? ", maximizing)" : ")"));
-    for (const size_t index : recipe.members) {
-      lines.push_back(core.inventory->parameters()[index].name() + " in " +
-                      optim::title(recipe.name()));
-    }
-  }
-  lines.emplace_back("nothing more");
-  const zero::Ballots ballots = core.sequencer().meet("the model", zero::pack(lines));
-  std::vector<std::string> first;
-  zero::unpack(ballots[0], first);
-  for (size_t rank = 1; rank < ballots.size(); ++rank) {
-    zero::unpack(ballots[rank], lines);
-    const auto [ours, theirs] = std::ranges::mismatch(first, lines);
-    if (ours == first.end()) continue;
-    throw PeerError(c10::str("rank 0 has ", *ours, " where rank ", rank, " has ", *theirs,
-                             "; build the same model and pass the same options on every rank"));
-  }
-}
 
 /// What is certain before the optimizers exist. They are counted once they do.
 std::vector<Outlook> first_outlooks(const EngineCore& core,
@@ -142,12 +100,13 @@ std::vector<optim::Recipe> examine(EngineCore& core, const Config& config,
   for (const ModelTensor& parameter : inventory.parameters()) {
     if (!zero::GradientHooks::is_hooked(parameter.tensor)) continue;
     throw UsageError("\"" + parameter.name() +
-                     "\" already belongs to an engine; destroy that one " +
-                     "first, or give one engine several optimizers");
+                     "\" already belongs to an engine; destroy that one first, or give one engine "
+                     "several optimizers");
   }
   std::vector<optim::Recipe> recipes =
       optim::write_recipes(core.settings(), options, inventory, core.log);
   compare_setups(core, recipes, device);
+  for (optim::Recipe& recipe : recipes) compare_once_built(core, recipe);
   core.reporter.open(options.monitors);
   return recipes;
 }
@@ -177,24 +136,22 @@ class Undo {
       groups_;
 };
 
-/// An opaque object may have copied its rank's own weights, which rank 0's are about to replace.
-void warn_of_private_copies(EngineCore& core, const optim::Recipe& recipe) {
-  if (recipe.optimizer_origin != optim::Origin::object || core.ranks.size() == 1 ||
-      optim::is_fused(*std::get<std::shared_ptr<optim::Optimizer>>(recipe.optimizer))) {
-    return;
-  }
-  double sum = 0;
-  for (const size_t index : recipe.members) {
-    const at::Tensor& tensor = core.inventory->parameters()[index].tensor;
-    if (!deferred::is_deferred(tensor)) sum += tensor.detach().sum(at::kDouble).item<double>();
-  }
-  const zero::Ballots sums =
-      core.sequencer().meet("the first weights", zero::pack(static_cast<float>(sum)));
-  if (std::ranges::count(sums, sums[0]) == std::ssize(sums)) return;
-  core.log(LogLevel::warning,
-           optim::title(recipe.name()) +
-               " was built on weights that differ between ranks; if its " +
-               "constructor copies them, seed all ranks alike or pass a factory");
+/// `sink` is called where nothing may throw: among collectives, and while a pass unwinds.
+WeightSink weight_observer(EngineCore& core, const WeightSink& sink) {
+  return [&core, sink, warned = false](const WeightEvent& event) mutable {
+    const auto warn = [&](const char* cause) {
+      if (std::exchange(warned, true)) return;
+      core.log(LogLevel::warning, c10::str("on_weights has thrown, and training goes on: ", cause));
+    };
+    if (core.trace) core.trace->add(event);
+    try {
+      if (sink) sink(event);
+    } catch (const std::exception& error) {
+      warn(error.what());
+    } catch (...) {
+      warn("it is no std::exception");
+    }
+  };
 }
 
 void assemble(EngineCore& core, const Config& config, const EngineOptions& options, Undo& undo) {
@@ -242,10 +199,7 @@ void assemble(EngineCore& core, const Config& config, const EngineOptions& optio
   core.shards->fill(specs, units, [&](const zero::Parameter& parameter) {
     return values.of(inventory.parameters()[parameter.index]);
   });
-  core.gatherer.emplace(*core.shards, [&core, sink = options.on_weights](const WeightEvent& event) {
-    if (core.trace) core.trace->add(event);
-    if (sink) sink(event);
-  });
+  core.gatherer.emplace(*core.shards, weight_observer(core, options.on_weights));
   zero::Reducer& reducer = core.reducer.emplace(*core.shards);
   core.sequencer().meet("the optimizers");
   core.filled = true;
@@ -282,13 +236,14 @@ Engine Engine::initialize(const ModulePtr& model, const Config& config,
   auto core = std::make_shared<EngineCore>(
       options.world ? *options.world : World::from_environment(), model, options.log);
   core->modules = options.modules;
-  bool built_whole = true;
+  const bool defers = model && std::ranges::any_of(model->parameters(), deferred::is_deferred);
+  const zero::Call call{.name = "Engine::initialize", .ballot = defers ? "deferred" : ""};
+  bool built_whole = true;  // On every rank, since all must hand the model back or none.
   Undo undo;
   try {
-    core->sequencer().call({.name = "Engine::initialize"}, [&](const zero::Ballots& /*ballots*/) {
+    core->sequencer().call(call, [&](const zero::Ballots& ballots) {
       core->number = core->ranks.next_engine_number();
-      const auto parameters = model ? model->parameters() : std::vector<at::Tensor>();
-      built_whole = std::ranges::none_of(parameters, deferred::is_deferred);
+      built_whole = std::ranges::count(ballots, "deferred") == 0;
       assemble(*core, config, options, undo);
     });
   } catch (...) {

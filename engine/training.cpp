@@ -3,6 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "engine/buffers.h"
@@ -23,7 +24,10 @@ void run_model(EngineCore& core, const std::function<void()>& fn) {
   const offload::Recycler::Pass recycled(core.recycler.get());
   // The cache would keep every weight's copy, even in evaluation.
   const AutocastScope precision(plan.device.type(), autocast, /*cache=*/!plan.shards_weights());
+  ++core.forwards;
+  const auto leave = c10::make_scope_exit([&] { --core.forwards; });
   if (!plan.shards_weights()) {
+    core.require_unbroken("Engine::forward");
     core.adopt_moved();
     return timed(core.store->options().spans, offload::Lane::compute, "forward", {}, 0, fn);
   }
@@ -34,9 +38,13 @@ void run_model(EngineCore& core, const std::function<void()>& fn) {
             });
 }
 
+void require_optimizer(EngineCore& core) {
+  if (core.optimizers->all().empty()) core.optimizers->named("");  // Throws.
+}
+
 void check_backward(EngineCore& core, const at::Tensor& loss, std::optional<double> weight) {
   core.optimizers->rescan();
-  if (core.optimizers->all().empty()) core.optimizers->named("");  // Throws.
+  require_optimizer(core);
   for (const zero::Parameter& each : core.shards->parameters()) {
     if (core.trained_at_first[each.index] || !each.tensor.requires_grad() ||
         core.optimizers->seat(each.index))
@@ -77,6 +85,7 @@ void run_autograd(EngineCore& core, const at::Tensor& loss, bool retain_graph) {
 /// What one boundary came to.
 struct Verdict {
   bool applied = false;
+  bool reached = false;                 ///< Some parameter that trains has a gradient.
   std::optional<std::string> overflow;  ///< A parameter whose gradient is not finite.
   LossSum loss = {};
 };
@@ -105,7 +114,9 @@ Verdict run_update(EngineCore& core) {
   }
   const std::optional<double> mean = core.window->mean_factor();
   const double scale = mean.value_or(0) / core.scaler->state.scale;
-  Verdict verdict{.overflow = optimizers.measure(used, scale), .loss = loss};
+  Verdict verdict{.reached = std::ranges::count(used, true) > 0,
+                  .overflow = optimizers.measure(used, scale),
+                  .loss = loss};
   verdict.applied = mean && !verdict.overflow;
   if (verdict.applied) optimizers.update(used, scale);
   average_statistics(*core.inventory, core.ranks, core.contributed);
@@ -132,6 +143,13 @@ void count_overflow(EngineCore& core, const std::string& parameter) {
                (after != before ? c10::str(" and the loss scale falls to ", after) : ""));
 }
 
+void warn_of_idle_update(EngineCore& core) {
+  core.log(LogLevel::warning,
+           c10::str("step ", core.counters.global_steps,
+                    ": no gradient has reached a parameter that trains, so nothing changed; "
+                    "compute the loss with the model that this engine was given"));
+}
+
 StepResult close_window(EngineCore& core, const Verdict& verdict) {
   Counters& counters = core.counters;
   ++counters.global_steps;
@@ -141,6 +159,7 @@ StepResult close_window(EngineCore& core, const Verdict& verdict) {
   core.drop_gradients();
   if (core.trace) core.trace->add(core.store->ledger().report());
   if (verdict.applied) {
+    if (!verdict.reached) warn_of_idle_update(core);
     counters.skipped_in_a_row = 0;
     core.scaler->after_clean_update();
     core.freezer->thaw(counters.applied());
@@ -170,8 +189,8 @@ at::Tensor Engine::to_device(const at::Tensor& input) const {
 }
 
 void Engine::run_forward(const std::function<void()>& fn) {
-  if (!at::GradMode::is_enabled())
-    return run_model(core(), fn);  // Evaluation is no part of a step.
+  // Evaluation is no part of a step.
+  if (!at::GradMode::is_enabled()) return run_model(core(), fn);
   core().reporter.time(Reporter::Phase::forward, [&] { run_model(core(), fn); });
 }
 
@@ -227,7 +246,7 @@ StepResult Engine::step() {
     return StepResult::accumulating;
   }
   const auto check = [&] {
-    if (engine.optimizers->all().empty()) engine.optimizers->named("");  // Throws.
+    require_optimizer(engine);
     if (!window.awaits_step() && !closes_late) {
       throw UsageError(
           "Engine::step: there has been no backward since the last step; call "
@@ -238,6 +257,7 @@ StepResult Engine::step() {
     engine.hooks->uncover();
   };
   if (!window.at_boundary()) {
+    engine.require_unbroken("Engine::step");
     check();
     end_micro_step(engine);
     engine.counters.last_applied = false;

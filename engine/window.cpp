@@ -10,8 +10,7 @@ namespace tessera {
 void Window::require_empty() const {
   if (empty()) return;
   throw UsageError(
-      "the batch size cannot change inside an accumulation window; change it after an "
-      "update");
+      "the batch size cannot change inside an accumulation window; change it after an update");
 }
 
 void Window::set_batch_size(int64_t size) {

@@ -20,6 +20,13 @@ using torch::autograd::impl::post_acc_grad_hooks;
 /// Of all engines. Hooks run on autograd's threads, so this cannot be per thread.
 std::atomic<int> backwards_running = 0;
 
+constexpr const char* kSetByHand =
+    "was set by hand, and the engine takes gradients only from Engine::backward; add a term to the "
+    "loss, or change the gradient in Tensor::register_hook";
+constexpr const char* kCleared =
+    "was cleared between backward and step, but the engine has it already; to drop the window's "
+    "gradients, call Engine::zero_grad on every rank";
+
 std::string cover_message(const std::string& name) {
   return "The gradient of \"" + name +
          "\" belongs to the tessera engine, which has sharded it. Engine::step clips and applies "
@@ -131,15 +138,9 @@ void GradientHooks::check_covers() {
     const Entry& entry = entries_[parameter.index];
     const at::Tensor& gradient = parameter.tensor.grad();
     if (gradient.defined() ? gradient.is_same(entry.cover) : !entry.covered) continue;
-    const char* what = gradient.defined()
-                           ? "\" was set by hand, and the engine takes gradients only from "
-                             "Engine::backward; add a "
-                             "term to the loss, or change the gradient in Tensor::register_hook"
-                           : "\" was cleared between backward and step, but the engine has it "
-                             "already; to drop the "
-                             "window's gradients, call Engine::zero_grad on every rank";
+    const char* what = gradient.defined() ? kSetByHand : kCleared;
     uncover();
-    throw UsageError("the gradient of \"" + parameter.name + what);
+    throw UsageError("the gradient of \"" + parameter.name + "\" " + what);
   }
 }
 
