@@ -8,7 +8,7 @@ tessera_rank_test(training_test RANKS 1 2 3 PCH torch SOURCES training/*.cpp LIN
 tessera_rank_test(ownership_test RANKS 1 2 3 PCH torch SOURCES ownership/*.cpp LINK engine_harness)
 tessera_rank_test(stage3_test RANKS 1 2 3 PCH torch SOURCES stage3/*.cpp
                   LINK engine_harness tessera_files nlohmann_json::nlohmann_json)
-tessera_test(failure_test PCH torch SOURCES failure/*.cpp LINK engine_harness)
+tessera_test(failure_test PCH torch SOURCES failure/*.cpp LINK engine_harness tessera_launch)
 
 tessera_rank_test(checkpoint_test RANKS 1 2 3 PCH torch SOURCES checkpoint/*.cpp
                   LINK engine_harness tessera_files)

@@ -29,10 +29,23 @@ class Forks {
   static constexpr int kLostAPeer = 3;
 
   Forks(int ranks, const std::function<void(const World&)>& body) {
-    std::fflush(nullptr);
-    for (int rank = 0; rank < ranks; ++rank) {
-      if (processes_.emplace_back(fork()) == 0) _exit(run(rank, ranks, body));
-    }
+    start(ranks, [&](int rank) {
+      body(World::from_broadcast(rank, ranks,
+                                 [&](void* data, size_t size) { broadcast(rank, data, size); }));
+    });
+  }
+
+  /// Ranks that have torchrun's variables, and connect by themselves.
+  Forks(int ranks, int port, const std::function<void()>& body) {
+    start(ranks, [&](int rank) {
+      for (const auto& [name, value] : {std::pair("RANK", rank), std::pair("WORLD_SIZE", ranks),
+                                        std::pair("MASTER_PORT", port)}) {
+        setenv(name, std::to_string(value).c_str(), 1);
+      }
+      // If rank 0 does not listen yet, c10d is slow to try again.
+      if (rank != 0) std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      body();
+    });
   }
 
   void kill_rank(int rank) const { kill(processes_.at(rank), SIGKILL); }
@@ -54,30 +67,45 @@ class Forks {
     std::atomic<bool> full;
   };
 
-  int run(int rank, int ranks, const std::function<void(const World&)>& body) const {
+  static int failures() {
+    return ::testing::UnitTest::GetInstance()->current_test_info()->result()->total_part_count();
+  }
+
+  void broadcast(int rank, void* data, size_t size) const {
+    if (rank == 0) std::memcpy(mailbox_->bytes.data(), data, size);
+    if (rank == 0) mailbox_->full = true;
+    while (!mailbox_->full) std::this_thread::yield();
+    std::memcpy(data, mailbox_->bytes.data(), size);
+  }
+
+  void start(int ranks, const std::function<void(int rank)>& body) {
+    std::fflush(nullptr);
+    for (int rank = 0; rank < ranks; ++rank) {
+      if (processes_.emplace_back(fork()) == 0) _exit(run([&] { body(rank); }));
+    }
+  }
+
+  int run(const std::function<void()>& body) const {
     constexpr unsigned kSecondsAllowed = 120;
     alarm(kSecondsAllowed);
     setenv("MASTER_ADDR", "127.0.0.1", 1);
+    setenv("TMPDIR", scratch_.path().c_str(), 1);
     at::set_num_threads(1);
-    const auto broadcast = [&](void* data, size_t size) {
-      if (rank == 0) std::memcpy(mailbox_->bytes.data(), data, size);
-      if (rank == 0) mailbox_->full = true;
-      while (!mailbox_->full) std::this_thread::yield();
-      std::memcpy(data, mailbox_->bytes.data(), size);
-    };
+    const int inherited = failures();
     int status = 0;
     try {
-      body(World::from_broadcast(rank, ranks, broadcast));
+      body();
     } catch (const PeerError&) {
       status = kLostAPeer;
     } catch (const std::exception& error) {
       ADD_FAILURE() << error.what();
     }
     std::fflush(nullptr);
-    return ::testing::Test::HasFailure() ? 1 : status;
+    return failures() > inherited ? 1 : status;
   }
 
   std::shared_ptr<Mailbox> mailbox_ = shared_with_forks<Mailbox>();
+  TemporaryFolder scratch_;  ///< A fork ends without destroying its statics, folders included.
   std::vector<pid_t> processes_;
 };
 
