@@ -1,3 +1,4 @@
+#include "tests/engine/every_mode.h"
 #include "tests/engine/harness/optimizers.h"
 
 namespace tessera::testing {
@@ -83,12 +84,14 @@ TEST(Resuming, IsBitIdenticalInEveryMode) {
             .offloads = {Offload::none, Offload::cpu, Offload::nvme},
             .places = {Place::late}},
            body);
+  for_each({{2, 3}, {Offload::cpu}, {Place::early}, {1}, {at::kHalf}}, body);
 }
 
 // F38
 TEST(Resuming, InsideAnAccumulationWindowKeepsItsGradients) {
-  for_each_stage_and_offload([](const Mode& mode) { expect_exact_resume(mode, {.save_after = 6}); },
-                             4);
+  const auto body = [](const Mode& mode) { expect_exact_resume(mode, {.save_after = 6}); };
+  for_every_mode(body, 4);
+  for_each({.stages = {1, 3}, .accumulations = {4}, .dtypes = {at::kHalf}}, body);
 }
 
 TEST(Resuming, FindsEverySchedulerWhereItWas) {

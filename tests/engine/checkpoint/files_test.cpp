@@ -145,12 +145,19 @@ TEST_F(Files, SurviveAFullDiskOnOneRankWhoseFailureReachesEveryCaller) {
 // F44
 TEST_F(Files, AreSavedByEveryRankOrByNone) {
   SKIP_UNLESS(world_size() > 1);
-  const std::string message = refusal<PeerError>([&] {
-    if (rank() == 0) engine.save_checkpoint(root);
-    train(engine, *model, 1);
+  for_each({}, [&](const Mode& mode) {
+    for (const bool asynchronous : {false, true}) {
+      const auto net = seeded<Mlp>(0);
+      Engine saving = mode.engine(net);
+      const std::string message = refusal<PeerError>([&] {
+        if (rank() == 0) saving.save_checkpoint(root, {.asynchronous = asynchronous});
+        train(saving, *net, 1);
+      });
+      EXPECT_THAT(message, AllOf(HasSubstr("rank 0 is at Engine::save_checkpoint"),
+                                 HasSubstr("every rank must make")));
+    }
   });
-  EXPECT_THAT(message, AllOf(HasSubstr("rank 0 is at Engine::save_checkpoint"),
-                             HasSubstr("every rank must make")));
+  EXPECT_FALSE(fs::exists(root));
   EXPECT_THAT(
       refusal<PeerError>([&] { engine.save_checkpoint(root, {.tag = c10::str("r", rank())}); }),
       HasSubstr("\"r1\""));
@@ -168,7 +175,7 @@ TEST_F(Files, HoldEveryTensorWholeAndSoDoTheirExports) {
             "BF16");
   for (const char* source :
        {"checkpoints", "checkpoints/global_step2", "live", "export.safetensors"}) {
-    for_each({.stages = {1, 3}}, [&](const Mode& mode) {
+    for_each({.stages = {1, 3}, .offloads = {Offload::none, Offload::nvme}}, [&](const Mode& mode) {
       Engine other = mode.engine(seeded<Oddities>(1));
       other.load_weights(folder.path() / source);
       EXPECT_TRUE(identical(other.state_dict(), weights)) << source;

@@ -1,3 +1,4 @@
+#include "tests/engine/every_mode.h"
 #include "tests/engine/harness/optimizers.h"
 
 namespace tessera::testing {
@@ -145,7 +146,7 @@ TEST(Lion, IsTheSameFusedFromTheConfigAndOpaqueFromTheUser) {
     plain.loss({gradient(step)}).backward();
     lion.step();
   }
-  for_each_stage_and_offload([&](const Mode& mode) {
+  for_every_mode([&](const Mode& mode) {
     for (const bool configured : {false, true}) {
       const auto model = std::make_shared<Probe>(std::vector<int64_t>{70});
       Engine engine =

@@ -1,5 +1,6 @@
 #include <sstream>
 
+#include "tests/engine/every_mode.h"
 #include "tests/engine/harness/optimizers.h"
 
 namespace tessera::testing {
@@ -34,7 +35,7 @@ TEST(Groups, KeepTheirPlacesWhenEmptyOrFrozen) {
     return Groups{group_of({}, 0.1), group_of(net.layers[0]->parameters(), 0.002),
                   group_of(net.layers[1]->parameters(), 0.3)};
   };
-  for_each({}, [&](const Mode& mode) {
+  for_every_mode([&](const Mode& mode) {
     for (const std::string source : {"config", "factory", "object"}) {
       const auto model = build();
       EngineOptions options = adamw_from(source, three_groups(*model));
@@ -59,12 +60,18 @@ TEST(Groups, KeepTheirPlacesWhenEmptyOrFrozen) {
 
 // F15
 TEST(Groups, MayHoldOnlyAScalarOrAnEmptyWeight) {
-  for_each({}, [](const Mode& mode) {
+  for_every_mode([](const Mode& mode) {
+    const TemporaryFolder folder = TemporaryFolder::shared();
+    const std::string groups =
+        "tessera.param_groups=[{match: ['scalar'], lr_mult: 0}, {match: ['empty']}]";
     const auto model = seeded<Oddities>(0);
-    Engine engine = mode.engine(
-        model, {"tessera.param_groups=[{match: ['scalar'], lr_mult: 0}, {match: ['empty']}]"});
-    train(engine, *model, 2);
+    Engine first = mode.engine(model, {groups});
+    train(first, *model, 2);
+    first.save_checkpoint(folder.path());
+    Engine engine = mode.engine(seeded<Oddities>(1), {groups});
+    engine.load_checkpoint(folder.path());
     const StateDict state = engine.state_dict();
+    EXPECT_TRUE(identical(state, first.state_dict()));
     EXPECT_TRUE(near(state["scalar"], at::scalar_tensor(1.5), 0));
     EXPECT_THAT(state["empty"].sizes().vec(), ElementsAre(0, 8));
     EXPECT_EQ(engine.get_optimizer_state("empty")["step"].item<int64_t>(), 2);
@@ -169,7 +176,7 @@ void set_trains(const torch::nn::Module& module, bool trains) {
 
 // F19
 TEST(Freezing, EndsInMidRunWithANewGroupByEitherRoute) {
-  for_each_stage_and_offload([](const Mode& mode) {
+  for_every_mode([](const Mode& mode) {
     for (const bool by_hand : {false, true}) {
       const auto start = [] {
         const auto net = seeded<Mlp>(0, std::vector<int64_t>{7, 5, 3});

@@ -1,5 +1,6 @@
 #include <fstream>
 
+#include "tests/engine/every_mode.h"
 #include "tests/engine/harness/optimizers.h"
 #include "tests/support/simulated_device.h"
 
@@ -101,11 +102,11 @@ TEST(SeveralEngines, TrainAGanWithoutStrayGradients) {
       optimizer->step();
     }
   }
-  for_each({}, [&](const Mode& mode) {
+  for_every_mode([&](const Mode& mode) {
     for (const int critic_stage : {1, 3}) {
       const Gan gan;
       Engine generator = mode.engine(gan.generator);
-      Engine critic = Mode{.stage = critic_stage}.engine(gan.critic);
+      Engine critic = Mode{critic_stage, mode.offload, mode.place}.engine(gan.critic);
       for (int step = 0; step < 5; ++step) {
         const Batch batch = next_batch(generator);
         const at::Tensor fakes = generator.forward([&] { return gan.fake(batch); });
@@ -154,9 +155,7 @@ int64_t status_of(const std::string& key) {
 
 // F20
 TEST(SeveralEngines, GiveEverythingBackWhenTheyEnd) {
-  const Modes modes{
-      .stages = {3}, .offloads = {Offload::cpu, Offload::nvme}, .places = {Place::late}};
-  for_each(modes, [](const Mode& mode) {
+  const auto body = [](const Mode& mode) {
     const auto live_once = [&] {
       const auto model = seeded<Mlp>(0, std::vector<int64_t>{512, 512, 3});
       Engine engine = mode.engine(model, {"tessera.unit_size=1e5"});
@@ -174,7 +173,10 @@ TEST(SeveralEngines, GiveEverythingBackWhenTheyEnd) {
     EXPECT_EQ(holdings(), before);
     // Twenty leaked copies of the weights alone would be 20 MiB.
     EXPECT_LT(status_of("VmRSS:") - resident, 10 * 1024);
-  });
+  };
+  for_each({.stages = {3}, .offloads = {Offload::cpu, Offload::nvme}, .places = {Place::late}},
+           body);
+  for_each({.stages = {1}, .offloads = {Offload::nvme}}, body);
 }
 
 }  // namespace

@@ -1,3 +1,4 @@
+#include "tests/engine/every_mode.h"
 #include "tests/engine/harness/optimizers.h"
 
 namespace tessera::testing {
@@ -138,6 +139,20 @@ TEST(Ownership, RefusesAnOptimizerOverAnotherModelAndLeavesTheModelWhole) {
       EXPECT_TRUE(near(model->loss({}), seeded<Mlp>(0)->loss({}), 0));
     }
   });
+}
+
+// F12. `initialize` moves and casts the tensors that the optimizer was built on.
+TEST(Ownership, LetsAnOptimizerThatWasBuiltFirstTrainTheLiveWeights) {
+  const auto body = [](const Mode& mode) {
+    const auto model = std::make_shared<Probe>(std::vector<int64_t>{64});
+    Engine engine = mode.engine(
+        model, {}, {.optimizer = std::make_shared<torch::optim::SGD>(model->parameters(), 0.25)});
+    engine.backward(engine.forward([&] { return model->loss({at::ones({64})}); }));
+    engine.step();
+    const at::Tensor live = engine.forward([&] { return model->weights[0].clone(); });
+    EXPECT_TRUE(near(live, at::full({64}, 0.75), 0));
+  };
+  for_every_mode(body, 1, at::kBFloat16);
 }
 
 TEST(Ownership, RefusesAStraySchedulerAndAForcedCpuOptimizer) {

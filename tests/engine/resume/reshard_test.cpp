@@ -49,6 +49,79 @@ TEST(Resuming, OnOtherRanksAndStagesGoesOnWithinRounding) {
   }
 }
 
+// F34
+TEST(Resuming, OnOtherRanksKeepsEveryBitOfTheMastersAndMoments) {
+  const TemporaryFolder folder;
+  const std::filesystem::path saved_values = folder.path() / "values.pt";
+  const auto values_of = [](Engine& engine) {
+    std::vector<at::Tensor> values = engine.state_dict().values();
+    for (const char* name : {"wide.weight", "transposed", "scalar"}) {
+      for (const auto& item : engine.get_optimizer_state(name)) values.push_back(item.value());
+    }
+    return values;
+  };
+  const Forks first(2, [&](const World& world) {
+    const auto model = model_for(false);
+    Engine engine = Mode{.stage = 2, .dtype = at::kBFloat16}.engine(model, {}, {.world = world});
+    train(engine, *model, 3);
+    engine.save_checkpoint(folder.path());
+    const std::vector<at::Tensor> values = values_of(engine);
+    if (world.rank() == 0) torch::save(values, saved_values.string());
+  });
+  ASSERT_THAT(first.wait(), ::testing::Each(0));
+  const Modes modes{.stages = {0, 3},
+                    .offloads = {Offload::cpu},
+                    .places = {Place::late},
+                    .dtypes = {at::kBFloat16}};
+  for (const int ranks : {1, 3}) {
+    const Forks resumed(ranks, [&](const World& world) {
+      std::vector<at::Tensor> expected;
+      torch::load(expected, saved_values.string());
+      for_each(modes, [&](const Mode& mode) {
+        Engine engine = mode.engine(model_for(true), {}, {.world = world});
+        engine.load_checkpoint(folder.path());
+        const std::vector<at::Tensor> values = values_of(engine);
+        ASSERT_EQ(values.size(), expected.size());
+        for (size_t i = 0; i < values.size(); ++i)
+          EXPECT_TRUE(near(values[i], expected[i], 0)) << i;
+      });
+    });
+    EXPECT_THAT(resumed.wait(), ::testing::Each(0)) << ranks << " ranks";
+  }
+}
+
+// F32 and F35. Under SGD with gradients of one, a weight moves by the rate that is really applied.
+TEST(Resuming, InFreshProcessesWithAWipedSwapFolderAppliesTheUnbrokenRates) {
+  const TemporaryFolder folder;
+  const std::filesystem::path swap = folder.path() / "swap";
+  const std::vector<std::string> settings{
+      "optimizer={type: 'SGD', params: {lr: 0.1}}",
+      "scheduler={type: 'CosineAnnealingLR', params: {T_max: 10}}",
+      "zero_optimization.offload_optimizer.nvme_path=" + swap.string(),
+      "zero_optimization.offload_param.nvme_path=" + swap.string()};
+  for (const int64_t end : {5, 7, 9, 10}) {
+    ASSERT_TRUE(create_directory(swap));
+    const Forks run(2, [&](const World& world) {
+      const auto model = std::make_shared<Probe>(std::vector<int64_t>{64});
+      Engine engine =
+          Mode{.stage = 3, .offload = Offload::nvme}.engine(model, settings, {.world = world});
+      ASSERT_EQ(engine.load_checkpoint(folder.path()).has_value(), end > 5);
+      double weight = 1;
+      for (int step = 0; step < end; ++step) {
+        weight -= 0.05 * (1 + std::cos(M_PI * step / 10));
+        if (step < engine.global_steps()) continue;
+        engine.backward(engine.forward([&] { return model->loss({at::ones({64})}); }));
+        engine.step();
+        EXPECT_TRUE(near(engine.get_parameter("p0"), at::full({64}, weight), 1e-6)) << step;
+      }
+      engine.save_checkpoint(folder.path());
+    });
+    ASSERT_THAT(run.wait(), ::testing::Each(0));
+    EXPECT_TRUE(exists(folder.path() / c10::str("global_step", end)));
+    EXPECT_EQ(rmdir(swap.c_str()), 0) << "a swap file was left";
+  }
+}
+
 TEST(Resuming, InAnotherPrecisionKeepsTheMasters) {
   const TemporaryFolder folder;
   const Forks run(2, [&](const World& world) {

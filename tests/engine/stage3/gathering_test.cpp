@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "tests/engine/harness/reference.h"
+#include "tests/support/simulated_device.h"
 
 namespace tessera::testing {
 namespace {
@@ -80,6 +81,45 @@ TEST(Trace, HasEachUnitOnceWhereOneIsTooLargeToPrefetch) {
   EXPECT_THAT(gathered, ElementsAre("0.weight", "1", "2.weight", "3.weight", "4"));
 }
 
+// In the third step the last layer gets no gradient. The script stops at its reduction, until that
+// of the next layer has to go and takes with it the gather that stands between them.
+TEST(Trace, KeepsAPrefetchThatAReductionOvertakes) {
+  Traced run(5, {"tessera.unit_size=1", "zero_optimization.stage3_prefetch_bucket_size=2400",
+                 "zero_optimization.stage3_max_reuse_distance=0",
+                 "zero_optimization.stage3_param_persistence_threshold=100"});
+  for (int step = 0; step < 3; ++step) {
+    const at::Tensor loss = run.engine.forward([&] {
+      at::Tensor x = at::ones({2, kWidth}).requires_grad_();
+      for (const auto& layer : run.model->layers) {
+        const bool idle = step == 2 && &layer == &run.model->layers.back();
+        x = x.mm(idle ? layer->weight.detach() : layer->weight).tanh();
+      }
+      return x.sum();
+    });
+    run.events.clear();
+    run.engine.backward(loss);
+    run.engine.step();
+    if (step == 0) continue;
+    EXPECT_THAT(run.events, ElementsAre("+4.weight 1", "+3.weight 2", "-4.weight 1", "+2.weight 2",
+                                        "-3.weight 1", "+1.weight 2", "-2.weight 1", "+0.weight 2",
+                                        "-1.weight 1", "-0.weight 0"))
+        << "step " << step;
+  }
+}
+
+TEST(AnObserverOfWeights, ThatThrowsIsReportedOnceAndCostsNothing) {
+  const auto model = seeded<Mlp>(0);
+  Log log;
+  const auto observer = [](const WeightEvent& event) {
+    if (event.action == WeightEvent::Action::release) throw std::runtime_error("bad luck");
+  };
+  Engine engine = kStage3.engine(model, {}, {.log = log.sink(), .on_weights = observer});
+  Reference reference(seeded<Mlp>(0));
+  expect_parity(engine, *model, reference, 2);
+  EXPECT_THAT(log.text, HasSubstr("on_weights has thrown, and training goes on: bad luck"));
+  EXPECT_EQ(log.text.find("bad luck"), log.text.rfind("bad luck"));
+}
+
 TEST(Limits, DecideHowMuchIsWholeAtOnce) {
   const auto peak_layers = [](const std::vector<std::string>& settings) {
     Traced run(8, settings);
@@ -122,6 +162,23 @@ TEST(ReleasedWeights, AreFreedThoughBackwardHasSavedThem) {
               nullptr);
   }
   run.engine.backward(loss);
+}
+
+// F26, by the allocator's own count.
+TEST(ReleasedWeights, LeaveTheDevice) {
+  const Modes modes{
+      .stages = {3}, .offloads = {Offload::none, Offload::cpu}, .places = {Place::late}};
+  for_each(modes, [](const Mode& mode) {
+    const auto model = seeded<Mlp>(0, std::vector(9, kWidth));
+    Engine engine = mode.engine(
+        model, {"tessera.unit_size=2400", "zero_optimization.stage3_max_live_parameters=0"});
+    train(engine, *model, 2);
+    const int64_t before = simulated_counters().live_bytes;
+    const at::Tensor loss = engine.forward([&] { return model->loss(next_batch(engine)); });
+    EXPECT_GT(loss.item<double>(), 0);
+    EXPECT_LT(simulated_counters().live_bytes - before, 2 * kLayerBytes);
+    engine.backward(loss);
+  });
 }
 
 // F21

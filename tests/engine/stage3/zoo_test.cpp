@@ -1,3 +1,4 @@
+#include "tests/engine/every_mode.h"
 #include "tests/engine/harness/reference.h"
 
 namespace tessera::testing {
@@ -139,6 +140,38 @@ TYPED_TEST(Zoo, TrainsUnchangedUnderAnyLimits) {
            });
 }
 
+template <class Model>
+void expect_parity_of(const Mode& mode) {
+  const auto model = seeded<Model>(rank());
+  Engine engine = mode.engine(model);
+  Reference reference(seeded<Model>(0));
+  expect_parity(engine, *model, reference, 4);
+}
+
+// F21, F22 and F23
+TEST(TiedAndRepeatedLayers, TrainInEveryMode) {
+  for_every_mode(expect_parity_of<TiedLanguageModel>);
+  for_every_mode(expect_parity_of<Repeater>);
+}
+
+// F22
+TEST(ATiedWeight, IsStillOneAfterASaveAndALoad) {
+  const TemporaryFolder folder = TemporaryFolder::shared();
+  const auto first = seeded<TiedLanguageModel>(0);
+  Engine saving = Mode{.stage = 3}.engine(first);
+  train(saving, *first, 2);
+  saving.save_checkpoint(folder.path());
+  for_each({}, [&](const Mode& mode) {
+    const auto model = seeded<TiedLanguageModel>(1);
+    Engine engine = mode.engine(model);
+    engine.load_checkpoint(folder.path());
+    Reference reference(seeded<TiedLanguageModel>(0));
+    reference.train(2);
+    expect_parity(engine, *model, reference, 2);
+    EXPECT_TRUE(model->named_parameters()["head.weight"].is_same(model->embed->weight));
+  });
+}
+
 // F09
 TEST(Recomputation, SumsBothRunsOfALayerAtEveryStage) {
   const auto build = [](bool recomputes) {
@@ -152,7 +185,7 @@ TEST(Recomputation, SumsBothRunsOfALayerAtEveryStage) {
     };
     return model;
   };
-  for_each_stage_and_offload([&](const Mode& mode) {
+  for_every_mode([&](const Mode& mode) {
     const auto model = build(true);
     Engine engine = mode.engine(model, {"zero_optimization.stage3_max_live_parameters=0"});
     Reference reference(build(false));
@@ -162,7 +195,10 @@ TEST(Recomputation, SumsBothRunsOfALayerAtEveryStage) {
 
 // F24
 TEST(Evaluation, InAnotherOrderAndOfAnyLengthLeavesTrainingAlone) {
-  for_each({.stages = {3}, .places = {Place::cpu, Place::early}}, [](const Mode& mode) {
+  const Modes modes{.stages = {3},
+                    .offloads = {Offload::none, Offload::nvme},
+                    .places = {Place::cpu, Place::early}};
+  for_each(modes, [](const Mode& mode) {
     const std::vector<int64_t> widths(5, 14);
     const auto model = seeded<Mlp>(0, widths);
     int64_t gathered = 0;
@@ -181,6 +217,8 @@ TEST(Evaluation, InAnotherOrderAndOfAnyLengthLeavesTrainingAlone) {
       const at::NoGradGuard no_grad;
       const at::Tensor prompt = at::ones({1, 14});
       EXPECT_TRUE(near(engine.forward(generate, *model, prompt), generate(*plain, prompt)));
+      // No prefetch is left, but only the two units' worth that may stay after their use.
+      EXPECT_LE(gathered, 4 * 2 * 200);
     }
   });
 }

@@ -80,18 +80,20 @@ TEST(Offloading, RefusesAModelThatCannotFitWithTheNumbers) {
       return layers;
     });
   };
-  for_each({.stages = {3}, .offloads = {Offload::cpu, Offload::nvme}, .places = {Place::late}},
-           [&](const Mode& mode) {
-             const std::string message = refusal([&] { mode.engine(build()); });
-             EXPECT_THAT(message, ::testing::ContainsRegex("need [0-9]{16} bytes.* are available"));
-             EXPECT_THAT(message,
-                         HasSubstr(mode.offload == Offload::cpu ? "host memory" : "disk in"));
-           });
+  for_each(
+      {.stages = {1, 2, 3}, .offloads = {Offload::cpu, Offload::nvme}, .places = {Place::late}},
+      [&](const Mode& mode) {
+        const std::string message = refusal([&] { mode.engine(build()); });
+        EXPECT_THAT(message, ::testing::ContainsRegex("need [0-9]{15,16} bytes.* are available"));
+        // Below stage 3, gradients stay in host memory.
+        const bool on_disk = mode.offload == Offload::nvme && mode.stage == 3;
+        EXPECT_THAT(message, HasSubstr(on_disk ? "disk in" : "host memory"));
+      });
 }
 
 // F31
 TEST(Offloading, StreamsAWeightThatIsLargerThanItsBuffers) {
-  for_each({.stages = {3}, .offloads = {Offload::nvme}, .places = {Place::cpu, Place::late}},
+  for_each({.stages = {2, 3}, .offloads = {Offload::nvme}, .places = {Place::cpu, Place::late}},
            [](const Mode& mode) {
              const std::vector<int64_t> widths{7, 201, 203, 3};
              const auto model = seeded<Mlp>(0, widths);

@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include "tests/engine/every_mode.h"
+
 namespace tessera::testing {
 namespace {
 
@@ -57,7 +59,7 @@ TEST(Parity, HoldsWithAnyBucketWithAndWithoutOverlap) {
 
 // F10
 TEST(Parity, HoldsWhenOneRankDelaysEveryCollective) {
-  for_each({}, [](const Mode& mode) {
+  for_every_mode([](const Mode& mode) {
     const auto model = seeded<Mlp>(0);
     Engine engine = mode.engine(model, {"tessera.unit_size=1"});
     for (const at::Tensor& each : model->parameters()) {
@@ -81,12 +83,14 @@ TEST(Parity, HoldsWhenRanksRunLayersInOppositeOrdersOrSkipOne) {
     };
     return model;
   };
-  for_each({.accumulations = {1, 2}}, [&](const Mode& mode) {
+  const auto body = [&](const Mode& mode) {
     const auto model = build();
     Engine engine = mode.engine(model, {"tessera.unit_size=1"});
     Reference reference(build(), mode.accumulation);
     expect_parity(engine, *model, reference, 9);
-  });
+  };
+  for_each({}, body);
+  for_every_mode(body, 2);
 }
 
 TEST(Parity, HoldsForChannelsLastWeightsWhichKeepTheirFormat) {

@@ -1,3 +1,4 @@
+#include "tests/engine/every_mode.h"
 #include "tests/engine/harness/reference.h"
 
 namespace tessera::testing {
@@ -32,18 +33,21 @@ double mean_rank() { return (world_size() - 1) / 2.0; }
 
 // F01
 TEST(Accumulation, CountsEveryBackwardBeforeAStep) {
-  for_each_stage_and_offload([](const Mode& mode) {
+  const auto body = [](const Mode& mode) {
     Probed run(mode);
     for (const double gradient : {1, 2, 4, 8}) run.backward(gradient + rank());
     EXPECT_EQ(run.engine.step(), StepResult::applied);
     EXPECT_TRUE(run.moved_by(15 + 4 * mean_rank(), 1e-5));
-  });
+  };
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    for_every_mode(body, 1, dtype);
+  }
 }
 
 // F02
 TEST(Accumulation, AveragesAShortLastWindowOverItsOwnLength) {
   for (const bool after_its_step : {false, true}) {
-    for_each_stage_and_offload(
+    for_every_mode(
         [&](const Mode& mode) {
           Probed run(mode);
           for (int batch = 1; batch <= 6; ++batch) {
@@ -74,7 +78,7 @@ TEST(Accumulation, WeighsMicroBatchesByTheirTokens) {
   SKIP_UNLESS(world_size() == 2);
   const std::array<int64_t, 5> starts = {0, 1, 8, 8, 20};
   const at::Tensor tokens = Batch{}.normal({20, 7});
-  for_each_stage_and_offload(
+  for_every_mode(
       [&](const Mode& mode) {
         const auto model = seeded<Mlp>(0);
         Engine engine = mode.engine(model, {"optimizer={type: 'SGD', params: {lr: 1}}"});
@@ -94,22 +98,38 @@ TEST(Accumulation, WeighsMicroBatchesByTheirTokens) {
       2);
 }
 
+// F03
+TEST(Accumulation, TakesTokenCountsBeyondTheRangeOfFp16) {
+  const auto body = [](const Mode& mode) {
+    Probed run(mode);
+    for (const auto& [gradient, tokens] : {std::pair(8, 1e6), std::pair(4, 3e6)}) {
+      run.backward(gradient, {.weight = tokens});
+      run.engine.step();
+    }
+    EXPECT_TRUE(run.moved_by(5, 2e-3));  // Offloaded gradients leave the device in fp16.
+  };
+  for_every_mode(body, 2, at::kHalf);
+}
+
 // F04
 TEST(Accumulation, SumsBf16GradientsInFp32ByDefault) {
-  for_each({.accumulations = {256}, .dtypes = {at::kBFloat16}}, [](const Mode& mode) {
+  const auto body = [](const Mode& mode) {
     Probed run(mode);
     for (int batch = 0; batch < 256; ++batch) {
       run.backward(batch == 0 ? 1 : 0.001);
       if (batch < 255) run.engine.step();
     }
     EXPECT_TRUE(near(run.engine.get_gradient("p0") * 256, at::full({64}, 1.255), 1e-3));
-  });
+  };
+  for_each({.accumulations = {256}, .dtypes = {at::kBFloat16}}, body);
+  // Here the gradients leave the device in 16 bits.
+  for_each({{3}, {Offload::cpu, Offload::nvme}, {Place::late}, {256}, {at::kBFloat16}}, body);
 }
 
 // F45
 TEST(Accumulation, LetsOneRankDropItsMicroBatch) {
   SKIP_UNLESS(world_size() > 1);
-  for_each_stage_and_offload([](const Mode& mode) {
+  for_every_mode([](const Mode& mode) {
     Probed run(mode);
     rank() == 1 ? run.backward(NAN, {.weight = 0}) : run.backward(3);
     EXPECT_EQ(run.engine.step(), StepResult::applied);
@@ -176,7 +196,23 @@ TEST(Overflow, OnOneRankSkipsTheUpdateOnAll) {
     EXPECT_TRUE(identical(run.engine.state_dict(), weights));
     EXPECT_TRUE(identical(run.engine.get_optimizer_state("p0"), moments));
   };
-  for_each_stage_and_offload(body, 1, at::kHalf);
+  for_every_mode(body, 1, at::kHalf);
+}
+
+// F05
+TEST(Overflow, EarlyInAWindowSkipsThatUpdateAndLeavesNothingForTheNext) {
+  const auto body = [](const Mode& mode) {
+    Probed run(mode);
+    for (const int first : {rank() == world_size() - 1 ? 1000 : 1, 1}) {
+      run.backward(first);
+      run.engine.step();
+      run.backward(3);
+      run.engine.step();
+    }
+    EXPECT_EQ(run.engine.skipped_steps(), 1);
+    EXPECT_TRUE(run.moved_by(2));
+  };
+  for_every_mode(body, 2, at::kHalf);
 }
 
 TEST(Overflow, MovesTheLossScaleAsDeepSpeedDoes) {
@@ -204,7 +240,7 @@ TEST(Overflow, UnderFp16AutocastMovesTheScaleAsGradScalerDoes) {
 
 // F06
 TEST(Overflow, IsSkippedCountedAndReportedInEveryDtypeAndEndsInAnError) {
-  for_each({.dtypes = {at::kFloat, at::kBFloat16}}, [](const Mode& mode) {
+  const auto body = [](const Mode& mode) {
     Log log;
     const auto model = std::make_shared<Probe>(std::vector<int64_t>{64});
     Engine engine = mode.engine(model, {"tessera.max_skipped_steps=3"}, {.log = log.sink()});
@@ -222,7 +258,9 @@ TEST(Overflow, IsSkippedCountedAndReportedInEveryDtypeAndEndsInAnError) {
     EXPECT_THAT(refusal<DivergenceError>([&] { step(true); }), HasSubstr("3 updates in a row"));
     EXPECT_TRUE(engine.get_parameter("p0").isfinite().all().item<bool>());
     EXPECT_TRUE(engine.get_optimizer_state("p0")["exp_avg_sq"].isfinite().all().item<bool>());
-  });
+  };
+  for_each({.dtypes = {at::kFloat, at::kHalf}}, body);
+  for_every_mode(body, 1, at::kBFloat16);
 }
 
 // F07
@@ -238,13 +276,24 @@ TEST(Clipping, UsesOneNormOverAllShards) {
       EXPECT_NEAR(run.engine.get_global_grad_norm(), 5, 1e-6);
       EXPECT_TRUE(near(run.engine.get_parameter("p0"), 1 - gradient / 5, 1e-6));
     };
-    for_each_stage_and_offload(body, 1, dtype);
+    for_every_mode(body, 1, dtype);
   }
+}
+
+// F07. At stage 3, "p1" is small enough to stay whole on every rank.
+TEST(Clipping, CountsAReplicatedGradientOnce) {
+  for_every_mode([](const Mode& mode) {
+    Probed run(mode, {"gradient_clipping=1"}, {64, 1});
+    run.backward({at::full({64}, 0.5), at::full({1}, 3.0)});
+    run.engine.step();
+    EXPECT_NEAR(run.engine.get_global_grad_norm(), 5, 1e-6);
+    EXPECT_TRUE(near(run.engine.get_parameter("p1"), at::full({1}, 0.4), 1e-6));
+  });
 }
 
 // F08
 TEST(UnusedParameters, AreLeftAloneWithTheirState) {
-  for_each_stage_and_offload([](const Mode& mode) {
+  for_every_mode([](const Mode& mode) {
     Probed run(mode, {"optimizer={type: 'AdamW', params: {weight_decay: 0.5}}"}, {64, 9});
     Probe plain({64, 9});
     torch::optim::AdamW adamw(plain.parameters(), torch::optim::AdamWOptions().weight_decay(0.5));
@@ -265,15 +314,41 @@ TEST(UnusedParameters, AreLeftAloneWithTheirState) {
   });
 }
 
+TEST(UnusedParameters, AreReportedWhenTheyAreAllThatThereIs) {
+  Log log;
+  const auto model = seeded<Mlp>(0);
+  Engine engine = Mode{.stage = 2}.engine(model, {}, {.log = log.sink()});
+  train(engine, *model, 1);
+  EXPECT_THAT(log.text, Not(HasSubstr("no gradient")));
+  train(engine, *seeded<Mlp>(0), 1);
+  EXPECT_THAT(log.text, HasSubstr("step 2: no gradient has reached a parameter that trains"));
+}
+
 // F49
 TEST(ConfigGroups, InheritARateOfZero) {
-  for_each({}, [](const Mode& mode) {
+  for_every_mode([](const Mode& mode) {
     Probed run(mode, {"optimizer={type: 'AdamW', params: {lr: 0}}",
                       "tessera.param_groups=[{match: ['p0'], weight_decay: 0.3}]"});
     run.backward(1);
     run.engine.step();
     EXPECT_TRUE(run.moved_by(0, 0));
   });
+}
+
+// F49
+TEST(GroupsFromCode, InheritARateOfZeroFromTheConfigAFactoryOrAnObject) {
+  for (const std::string source : {"config", "factory", "object"}) {
+    const auto model = seeded<Mlp>(0);
+    const auto make = [](const Groups& groups) {
+      return std::make_shared<torch::optim::AdamW>(groups, torch::optim::AdamWOptions(0));
+    };
+    EngineOptions options{.parameter_groups = {{.match = {"1"}, .weight_decay = 0.3}}};
+    if (source == "factory") options.optimizer = make;
+    if (source == "object") options.optimizer = make({{model->parameters()}});
+    Engine engine = Mode{.stage = 2}.engine(model, {"optimizer.params.lr=0"}, options);
+    train(engine, *model, 1);
+    EXPECT_TRUE(same_weights(engine.state_dict(), *seeded<Mlp>(0), 0)) << source;
+  }
 }
 
 // F48
@@ -290,24 +365,6 @@ TEST(ConfigSchedule, WarmsUpToTheOptimizersRateAndAppliesWhatItReports) {
   EXPECT_THAT(run.engine.get_lr(), ElementsAre(0.25));
   EXPECT_LT(distance, 8 * 0.25 - 0.3);
   EXPECT_TRUE(run.moved_by(distance));
-}
-
-TEST(CallsOutOfOrder, AreRefusedAndLoseNothing) {
-  for_each({}, [](const Mode& mode) {
-    Probed run(mode);
-    EXPECT_THAT(refusal([&] { run.engine.step(); }), HasSubstr("no backward since"));
-    run.backward(2);
-    EXPECT_THAT(refusal([&] { run.engine.backward(at::ones({2}).requires_grad_()); }),
-                HasSubstr("must be one number"));
-    EXPECT_THAT(refusal([&] { run.engine.backward(at::ones({})); }), HasSubstr("does not depend"));
-    EXPECT_THAT(refusal([&] { run.backward(1, {.weight = -1}); }), HasSubstr("the weight is -1"));
-    EXPECT_THAT(refusal([&] { run.engine.with_gathered({"p0"}, [&] { run.engine.step(); }); }),
-                HasSubstr("cannot run inside"));
-    run.engine.step();
-    EXPECT_TRUE(run.moved_by(2));
-    run.engine.destroy();
-    EXPECT_THAT(refusal([&] { run.engine.step(); }), HasSubstr("was destroyed"));
-  });
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include <sstream>
 
+#include "tests/engine/every_mode.h"
 #include "tests/engine/harness/reference.h"
 
 namespace tessera::testing {
@@ -36,7 +37,7 @@ TEST(Edits, WinOverTheMastersByEveryRoute) {
       value += 1;
     }
   };
-  for_each_stage_and_offload(body, 1, at::kBFloat16);
+  for_every_mode(body, 1, at::kBFloat16);
   for_each_stage_and_offload(body);
 }
 
@@ -52,6 +53,24 @@ TEST(Edits, IncludeTorchLoadAfterInitialize) {
     Reference reference(seeded<Mlp>(7));
     expect_parity(engine, *model, reference, 3);
   });
+}
+
+// F16
+TEST(Edits, IncludeWeightsLoadedOverMastersThatHaveTrained) {
+  const TemporaryFolder folder = TemporaryFolder::shared();
+  const auto fives = seeded<Mlp>(0);
+  for (const at::Tensor& each : fives->parameters()) each.data().fill_(5);
+  Mode().engine(fives).save_16bit_model(folder.path(), at::kBFloat16);
+  const auto body = [&](const Mode& mode) {
+    const auto model = seeded<Mlp>(0);
+    Engine engine = mode.engine(model);
+    train(engine, *model, 1);
+    engine.optimizer()->param_groups()[0].options().set_lr(0);
+    engine.load_weights(folder.path());
+    train(engine, *model, 1);
+    EXPECT_TRUE(same_weights(engine.state_dict(), *fives, 0));
+  };
+  for_every_mode(body, 1, at::kBFloat16);
 }
 
 TEST(Edits, ThatChangeNoValueKeepTheMasters) {
@@ -123,7 +142,7 @@ struct Normed : Net {
 
 // F17
 TEST(Buffers, StayExactAndRunningStatisticsAreTheMeanOverRanks) {
-  for_each({.dtypes = {at::kBFloat16}}, [](const Mode& mode) {
+  const auto body = [](const Mode& mode) {
     const auto model = seeded<Normed>(0);
     Engine engine = mode.engine(model);
     EXPECT_TRUE(near(model->table, at::full({2}, 257.0), 0));
@@ -143,8 +162,10 @@ TEST(Buffers, StayExactAndRunningStatisticsAreTheMeanOverRanks) {
     saved->eval();
     model->eval();
     const at::Tensor x = Batch{.dtype = at::kBFloat16}.normal({4, 3});
-    EXPECT_TRUE(near(engine.forward([&] { return model->forward(x); }), saved->forward(x), 0));
-  });
+    const auto forward = [&](const at::Tensor& input) { return model->forward(input); };
+    EXPECT_TRUE(near(engine.forward(forward, x), saved->forward(x), 0));
+  };
+  for_every_mode(body, 1, at::kBFloat16);
 }
 
 TEST(FrozenParameters, CostOnlyTheirWeights) {

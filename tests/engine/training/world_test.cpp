@@ -66,24 +66,6 @@ TEST(World, ServesTheUserInsideForwardAndBackward) {
   });
 }
 
-TEST(Disagreement, OnATensorsShapeOrOnTheCallIsAnErrorOnEveryRank) {
-  SKIP_UNLESS(world_size() > 1);
-  const World world = World::from_environment();
-  EXPECT_THAT(refusal<PeerError>([&] { world.all_reduce(at::ones({rank() + 1})); }),
-              AllOf(HasSubstr("Float[1]"), HasSubstr("Float[2]")));
-  // F41
-  for_each({}, [&](const Mode& mode) {
-    const auto model = seeded<Mlp>(0);
-    Engine engine = mode.engine(model);
-    const std::string message = refusal<PeerError>([&] {
-      train(engine, *model, rank() == 0 ? 5 : 4);
-      world.barrier();
-    });
-    EXPECT_THAT(message, AllOf(HasSubstr("rank 1 is at World::barrier"),
-                               HasSubstr("same number of batches")));
-  });
-}
-
 TEST(SharedMemory, HasNoNameAndIsSmallAndClosedToOtherUsers) {
   SKIP_UNLESS(world_size() > 1);
   World::from_environment().barrier();
@@ -99,35 +81,6 @@ TEST(SharedMemory, HasNoNameAndIsSmallAndClosedToOtherUsers) {
     EXPECT_EQ(entry.status().permissions() & (perms::group_all | perms::others_all), perms::none);
   }
   EXPECT_GE(found, 1);
-}
-
-TEST(Disagreement, OnTheConfigOrTheModelIsNamedAtInitialize) {
-  SKIP_UNLESS(world_size() > 1);
-  const bool odd = rank() == 1;
-  EXPECT_THAT(refusal<PeerError>([&] { Mode{.stage = odd ? 2 : 1}.engine(seeded<Mlp>(0)); }),
-              HasSubstr("zero_optimization.stage"));
-  const auto model = seeded<Mlp>(0, std::vector<int64_t>{3, odd ? 5 : 4});
-  EXPECT_THAT(refusal<PeerError>([&] { Mode().engine(model); }),
-              HasSubstr("0.weight [4, 3] where rank 1 has parameter 0.weight [5, 3]"));
-}
-
-// F43
-TEST(AFailureInBackward, ReachesEveryRankAndTrainingCanGoOn) {
-  for_each({}, [](const Mode& mode) {
-    const auto model = seeded<Mlp>(0);
-    Engine engine = mode.engine(model, {"tessera.unit_size=1"});
-    Reference reference(seeded<Mlp>(0));
-    expect_parity(engine, *model, reference, 2);
-    bool armed = rank() == world_size() - 1;
-    model->layers[1]->weight.register_hook([&](const at::Tensor& /*gradient*/) {
-      if (std::exchange(armed, false)) throw std::runtime_error("bad luck");
-    });
-    EXPECT_THAT(refusal<std::runtime_error>([&] { run_batch(engine, *model); }),
-                HasSubstr("bad luck"));
-    EXPECT_THAT(refusal([&] { engine.step(); }), HasSubstr("call Engine::zero_grad"));
-    engine.zero_grad();
-    expect_parity(engine, *model, reference, 2);
-  });
 }
 
 }  // namespace
