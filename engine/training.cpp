@@ -90,16 +90,24 @@ struct Verdict {
   LossSum loss = {};
 };
 
+bool save_has_ended(const EngineCore& core) {
+  return core.saving.valid() &&
+         core.saving.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
 Verdict run_update(EngineCore& core) {
   optim::Optimizers& optimizers = *core.optimizers;
   zero::Ballots stances = core.sequencer().meet(
       c10::str("an update on micro-batches of total weight ", core.window->progress.total),
-      zero::pack(optimizers.ballot(), core.reducer->ballot(), core.reporter.loss()));
+      zero::pack(optimizers.ballot(), core.reducer->ballot(), core.reporter.loss(),
+                 save_has_ended(core)));
   zero::Ballots arrivals(stances.size());
   LossSum loss;
   for (size_t rank = 0; rank < stances.size(); ++rank) {
     LossSum theirs;
-    zero::unpack(std::string(stances[rank]), stances[rank], arrivals[rank], theirs);
+    bool saved = false;
+    zero::unpack(std::string(stances[rank]), stances[rank], arrivals[rank], theirs, saved);
+    if (saved) core.finish_saving();  // So that all ranks throw its failure in the same step.
     loss.weighted += theirs.weighted;
     loss.weight += theirs.weight;
   }
@@ -265,9 +273,6 @@ StepResult Engine::step() {
   }
   Verdict verdict;
   const auto update = [&] {
-    const bool saved = engine.saving.valid() &&
-                       engine.saving.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-    if (saved) engine.finish_saving();
     check();
     verdict = run_update(engine);
   };

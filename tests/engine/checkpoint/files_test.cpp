@@ -132,9 +132,13 @@ TEST_F(Files, SurviveAFullDiskOnOneRankWhoseFailureReachesEveryCaller) {
       refusal<FileError>([&] { engine.save_checkpoint(root, {.tag = "same"}); });
   engine.save_checkpoint(root, {.tag = "same", .asynchronous = true});
   const std::string later = refusal<FileError>([&] { engine.wait_for_checkpoint(); });
+  engine.save_checkpoint(root, {.tag = "same", .asynchronous = true});
+  const std::string in_a_step = refusal<FileError>([&] { train(engine, *model, 100'000); });
   setrlimit(RLIMIT_FSIZE, &limit);
   signal(SIGXFSZ, handler);
-  for (const std::string& message : {at_once, later}) {
+  EXPECT_EQ(engine.step(), StepResult::applied);
+  engine.wait_for_checkpoint();  // No rank is told twice.
+  for (const std::string& message : {at_once, later, in_a_step}) {
     EXPECT_THAT(message, AllOf(HasSubstr("earlier ones are intact"), HasSubstr(".safetensors")));
   }
   engine.load_checkpoint(root);
