@@ -1,4 +1,3 @@
-#include "tests/engine/every_mode.h"
 #include "tests/engine/harness/optimizers.h"
 
 namespace tessera::testing {
@@ -90,8 +89,8 @@ TEST(Resuming, IsBitIdenticalInEveryMode) {
 // F38
 TEST(Resuming, InsideAnAccumulationWindowKeepsItsGradients) {
   const auto body = [](const Mode& mode) { expect_exact_resume(mode, {.save_after = 6}); };
-  for_every_mode(body, 4);
-  for_each({.stages = {1, 3}, .accumulations = {4}, .dtypes = {at::kHalf}}, body);
+  for_each_stage_and_offload(body, 4);
+  for_each({{1, 3}, {Offload::nvme}, {Place::cpu}, {4}, {at::kHalf}}, body);
 }
 
 TEST(Resuming, FindsEverySchedulerWhereItWas) {

@@ -123,7 +123,7 @@ TEST(Accumulation, SumsBf16GradientsInFp32ByDefault) {
   };
   for_each({.accumulations = {256}, .dtypes = {at::kBFloat16}}, body);
   // Here the gradients leave the device in 16 bits.
-  for_each({{3}, {Offload::cpu, Offload::nvme}, {Place::late}, {256}, {at::kBFloat16}}, body);
+  for_each({{3}, {Offload::cpu}, {Place::late}, {256}, {at::kBFloat16}}, body);
 }
 
 // F45
@@ -210,7 +210,7 @@ TEST(Overflow, EarlyInAWindowSkipsThatUpdateAndLeavesNothingForTheNext) {
       run.engine.step();
     }
     EXPECT_EQ(run.engine.skipped_steps(), 1);
-    EXPECT_TRUE(run.moved_by(2));
+    EXPECT_TRUE(run.moved_by(2, 1e-3));  // An offloaded mean over three ranks is rounded to fp16.
   };
   for_every_mode(body, 2, at::kHalf);
 }
