@@ -13,7 +13,6 @@
 
 #include <algorithm>
 #include <iostream>
-#include <string>
 
 namespace {
 
@@ -31,15 +30,10 @@ struct Counting : torch::data::Dataset<Counting> {
   std::optional<size_t> size() const override { return 32; }
 };
 
-/// Refuses another tokenizer's file. A model may pad its vocabulary a little.
 tessera::TokenDataset open_tokens(const std::filesystem::path& path, int64_t length,
                                   int64_t vocab) {
   tessera::TokenDataset data(path, length);
-  if (data.vocab() > vocab || vocab - data.vocab() > 1024) {
-    throw tessera::UsageError(path.string() + " has a vocab of " + std::to_string(data.vocab()) +
-                              ", but the model's is " + std::to_string(vocab) +
-                              "; make it with this model's own tokenizer");
-  }
+  data.require_vocab(vocab);  // Refuses another tokenizer's file.
   return data;
 }
 

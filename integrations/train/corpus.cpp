@@ -9,12 +9,6 @@
 #include "tessera/error.h"
 
 namespace tessera::training {
-namespace {
-
-/// Models round their vocabulary up past their tokenizer's, by less than this.
-constexpr int64_t kMostVocabPadding = 1024;
-
-}  // namespace
 
 Corpus::Corpus(const std::string& flag, const std::filesystem::path& path, const CorpusNeeds& needs)
     : length_(needs.length) {
@@ -32,12 +26,11 @@ Corpus::Corpus(const std::string& flag, const std::filesystem::path& path, const
 void Corpus::open_tokens(const std::filesystem::path& path, const CorpusNeeds& needs) {
   const std::string vocab = std::to_string(tokens_.emplace(path).vocab());
   if (tokens_->size() < 2) files::refuse_file(path, "has no token to predict", "give more text");
-  const int64_t spare = needs.vocab - tokens_->vocab();
-  if (spare >= 0 && (needs.tokenizer.empty() || spare <= kMostVocabPadding)) return;
+  if (!needs.tokenizer.empty()) return tokens_->require_vocab(needs.vocab);
+  if (tokens_->vocab() <= needs.vocab) return;
   files::refuse_file(
       path, "has a vocab of " + vocab + ", but the model's is " + std::to_string(needs.vocab),
-      needs.tokenizer.empty() ? "give the model vocab=" + vocab
-                              : "make it with this model's own tokenizer");
+      "give the model vocab=" + vocab);
 }
 
 void Corpus::open_text(const std::filesystem::path& path, const CorpusNeeds& needs) {

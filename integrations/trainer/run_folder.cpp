@@ -3,7 +3,6 @@
 #include <cerrno>
 #include <cstring>
 #include <nlohmann/json.hpp>
-#include <span>
 #include <utility>
 
 #include "engine/files/file.h"
@@ -94,10 +93,7 @@ bool RunFolder::create() const {
 
 void RunFolder::describe(Config config, const TrainerArguments& arguments) const {
   const auto save = [this](const char* name, const Config& contents) {
-    const std::string text = contents.to_json() + '\n';
-    files::OutputFile file(path_ / name);
-    file.append(std::as_bytes(std::span(text)));
-    file.publish();
+    files::publish_text(path_ / name, contents.to_json() + '\n');
   };
   if (config.contains("comet.api_key")) config.assign("comet.api_key=null");
   save("resolved_config.json", config);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <iostream>
-#include <span>
 #include <utility>
 
 #include "engine/files/file.h"
@@ -138,10 +137,8 @@ class Tuner {
                               "failed, or raise the budget") +
                   (subject_->has_nvme() ? "" : ", or allow NVMe offload with --nvme-path"));
     }
-    const std::string text = subject_->tuned(request_.config, best->choice).to_json() + '\n';
-    files::OutputFile file(request_.output);
-    file.append(std::as_bytes(std::span(text)));
-    file.publish();
+    files::publish_text(request_.output,
+                        subject_->tuned(request_.config, best->choice).to_json() + '\n');
     std::cout << "\nWrote " << request_.output.string() << " with "
               << describe(best->choice, best->outcome) << '\n';
     if (const auto contested = subject_->contested(request_.config, best->choice);
