@@ -58,7 +58,7 @@ void EngineCore::call_on_shards(const std::string& name, const std::function<voi
 }
 
 void EngineCore::require_between_calls(const std::string& name) const {
-  if (!sequencer().in_call() && forwards == 0 && !lent) return;
+  if (!sequencer().in_call() && !lent) return;
   throw UsageError(name + " cannot run inside forward, backward, with_gathered or " +
                    "Ema::with_weights; call it after that has returned");
 }

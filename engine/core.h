@@ -55,7 +55,7 @@ struct EngineCore {
   void call(zero::Call call, const Body& body);
   /// The same for a call that reads or changes shards: gathered weights are written back first.
   void call_on_shards(const std::string& name, const std::function<void()>& body);
-  /// Throws if a call or a forward is under way, or an EMA has lent its weights.
+  /// Throws if a call is under way, or an EMA has lent its weights.
   void require_between_calls(const std::string& name) const;
   /// Throws if a failure has left the weights or their state half changed.
   void require_unbroken(const std::string& name) const;

@@ -38,6 +38,9 @@ EngineCore& Engine::core() const {
 
 void Engine::destroy() {
   core().require_between_calls("Engine::destroy");
+  if (core().forwards > 0) {
+    throw UsageError("Engine::destroy cannot run inside forward; call it after that has returned");
+  }
   core().hand_back();
   core_.reset();
 }

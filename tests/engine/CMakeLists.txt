@@ -16,5 +16,7 @@ target_compile_definitions(checkpoint_test
                            PRIVATE TESSERA_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint/fixtures")
 tessera_test(resume_test PCH torch SOURCES resume/*.cpp LINK engine_harness)
 
+tessera_test(property_test PCH torch SOURCES property/*.cpp LINK engine_harness)
+
 tessera_rank_test(reporting_test RANKS 1 2 PCH torch SOURCES reporting/*.cpp
                   LINK engine_harness tessera_monitor)

@@ -4,7 +4,7 @@
 #include <random>
 
 #include "integrations/launch/local_ranks.h"
-#include "tests/engine/resume/forked.h"
+#include "tests/engine/harness/forked.h"
 
 namespace tessera::testing {
 namespace {

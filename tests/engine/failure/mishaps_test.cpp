@@ -5,7 +5,7 @@
 #include <deque>
 
 #include "integrations/launch/local_ranks.h"
-#include "tests/engine/resume/forked.h"
+#include "tests/engine/harness/forked.h"
 
 namespace tessera::testing {
 namespace {

@@ -1,8 +1,8 @@
 #include <numeric>
 
+#include "tests/engine/harness/forked.h"
 #include "tests/engine/harness/parity.h"
 #include "tests/engine/property/training.h"
-#include "tests/engine/resume/forked.h"
 #include "tests/support/simulated_device.h"
 
 namespace tessera::testing {

@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "tests/engine/resume/forked.h"
+#include "tests/engine/harness/forked.h"
 
 namespace {
 

@@ -1,5 +1,5 @@
+#include "tests/engine/harness/forked.h"
 #include "tests/engine/harness/optimizers.h"
-#include "tests/engine/resume/forked.h"
 
 namespace tessera::testing {
 namespace {

@@ -73,14 +73,27 @@ TEST(NestedCalls, AreRefusedAtEveryStage) {
       ++scopes;
       for (const auto& call : calls) EXPECT_THAT(refusal(call), HasSubstr("cannot run inside"));
     };
-    engine.forward(try_each);
+    if (mode.stage == 3) engine.forward(try_each);
+    engine.forward(
+        [&] { EXPECT_THAT(refusal([&] { engine.destroy(); }), HasSubstr("cannot run inside")); });
     engine.with_gathered({"0"}, try_each);
     ema.with_weights(try_each);
     const at::Tensor loss = engine.forward([&] { return run.model->loss(next_batch(engine)); });
     loss.register_hook([&](const at::Tensor& /*gradient*/) { try_each(); });
     engine.backward(loss);
     engine.step();
-    EXPECT_EQ(scopes, 4);
+    EXPECT_EQ(scopes, mode.stage == 3 ? 4 : 3);
+    run.expect_nothing_lost();
+  });
+}
+
+TEST(NestedCalls, WorkInsideForwardBelowStage3) {
+  for_each({.stages = {0, 1, 2}}, [](const Mode& mode) {
+    Misused run(mode);
+    run.engine.forward([&] {
+      run.engine.backward(run.model->loss(next_batch(run.engine)));
+      run.engine.step();
+    });
     run.expect_nothing_lost();
   });
 }
