@@ -14,6 +14,11 @@ function(tessera_test name)
 endfunction()
 
 foreach(folder support kernels host config files modules zero engine models monitor integrations
-               tune clusters package multi_gpu fuzz docs layers benchmarks)
+               tune clusters package multi_gpu fuzz docs layers)
   add_subdirectory(${folder})
 endforeach()
+
+option(TESSERA_BUILD_BENCHMARKS "With the tests, build the benchmarks that train" ON)
+if(TESSERA_BUILD_BENCHMARKS)
+  add_subdirectory(benchmarks)
+endif()
