@@ -58,15 +58,15 @@ void refuse_other_maths(const Section& json) {
 /// tessera has no use for these, but `transformers` checks their types.
 void tidy_unused_keys(const Section& json) {
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "pretraining_tp", "n_ctx",
-                          "summary_first_dropout", "sliding_window", "max_window_layers"}) {
+                          "sliding_window", "max_window_layers"}) {
     if (!json.has(key)) continue;
-    const auto unquote = [](Node& node) {
-      const Node number = node.is<std::string>() ? config::parse_number(*node.to_text()) : Node{};
-      if (!number.is_null()) node.value = number.value;
+    const auto make_integer = [](Node& node) {
+      if (const auto integer = node.to_integer()) node.value = *integer;
     };
-    unquote(json[key]);
-    std::ranges::for_each(json[key].items, unquote);
+    make_integer(json[key]);
+    std::ranges::for_each(json[key].items, make_integer);
   }
+  json.non_negative("summary_first_dropout", 0);
   for (const char* key :
        {"use_cache", "summary_use_proj", "summary_proj_to_labels", "reorder_and_upcast_attn"}) {
     json.flag(key, false);

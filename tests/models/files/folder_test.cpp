@@ -142,7 +142,7 @@ TEST_F(AFolder, ReadsTheSameFromAConfigAsWindowsOrAPersonSavesIt) {
     utf16 += {c, '\0'};
   }
   const std::string quoted = llama_with({R"(hidden_size="8")", R"(rms_norm_eps="1e-5")",
-                                         R"(eos_token_id=["2", "3"])", R"(use_cache="True")"})
+                                         R"(eos_token_id=["2", 3.0])", R"(use_cache="True")"})
                                  .to_json();
   for (const std::string& text : {crlf, utf16, quoted}) {
     scratch.put("config.json", text);
