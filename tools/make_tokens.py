@@ -247,7 +247,8 @@ def chunks_of(read: Callable[[int], str], size: int) -> Iterator[str]:
 
 def parse(text: str, first_line: int) -> Any:
     try:
-        return json.loads(text)
+        # pandas has NaN where a value is missing, and that is no text to learn.
+        return json.loads(text, parse_constant=lambda _: None)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise Refusal(f"line {line}: {error.msg}; write one JSON object on each line") from error

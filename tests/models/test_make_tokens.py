@@ -139,6 +139,7 @@ class MakeTokens(unittest.TestCase):
             ("a.jsonl", '{"text": ' + "[" * 100_000, "line 1"),
             ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2"),
             ("a.jsonl", '{"text": "a"}\n{"question": "a"}', "line 2: the record has ['question']"),
+            ("a.jsonl", '{"prompt": "a", "completion": NaN}', "the record has ['prompt']"),
             ("a.jsonl", '{"text": ["a"]}', '"text" must be text'),
             ("a.jsonl", '{"text": "\\ud800"}', "surrogates"),
             ("a.jsonl", json.dumps({"messages": CHAT}), "no chat template"),
