@@ -35,6 +35,9 @@ trap 'rm -rf "$scratch"' EXIT
 # This sanitizer can fail to start under the address randomisation of recent kernels.
 fixed=(setarch -R)
 "${fixed[@]}" true 2>/dev/null || fixed=()
+# Recording where each block was allocated is slow, and repeating a fault shows it.
+export ASAN_OPTIONS="malloc_context_size=0 ${ASAN_OPTIONS:-}"
+export UBSAN_OPTIONS="print_stacktrace=1 ${UBSAN_OPTIONS:-}"
 
 # Words of JSON and Hjson, those in the target's seeds, and for a config every key and choice.
 dictionary_of() {
@@ -50,7 +53,7 @@ for target in "${targets[@]}"; do
   mkdir -p "$out/corpus/$target"
   dictionary_of "$target" >"$out/$target.dict"
   echo "fuzz: $target for $seconds s; the log is $log" >&2
-  if TMPDIR=$scratch UBSAN_OPTIONS=print_stacktrace=1 "${fixed[@]}" "$out/bin/$target" \
+  if TMPDIR=$scratch "${fixed[@]}" "$out/bin/$target" \
     -max_total_time="$seconds" -timeout=10 -max_len=4096 -dict="$out/$target.dict" \
     -artifact_prefix="$out/$target-" "$out/corpus/$target" "$here/seeds/$target" 2>"$log"; then
     echo "$target: $(grep '^Done' "$log"), no fault"
