@@ -4,6 +4,9 @@ find_package(benchmark REQUIRED)
 # Optimising assertions costs more time than it saves. The precompiled headers rule out -O0.
 # At this level gcc sees uninitialised values in LibTorch's optionals, where there are none.
 add_compile_options(-Og $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+# The sanitizers' costliest checks are for the product; in assertions they only slow the compiler.
+add_compile_options("$<$<CONFIG:Sanitize>:-fno-sanitize-address-use-after-scope>"
+                    "$<$<CONFIG:Sanitize>:-fno-sanitize=null,alignment,pointer-overflow,object-size>")
 
 # tessera_test(<name> <arguments of tessera_target>): a one-process GoogleTest program.
 function(tessera_test name)
