@@ -28,7 +28,7 @@ struct MuonOptions : MomentOptions<MuonOptions> {
 /// tensor of more than two dimensions counts as a matrix with as many rows as its first.
 class Muon : public MomentOptimizer<MuonOptions> {
  public:
-  /// Groups that have no options are groups of matrices.
+  /// Every group starts as one of matrices. Change one with its `set_options`.
   Muon(const std::vector<torch::optim::OptimizerParamGroup>& groups,
        const config::MuonSettings& settings)
       : MomentOptimizer(groups, MuonOptions::for_matrices(settings)) {}

@@ -79,8 +79,10 @@ const config::MuonSettings kMuon{
     .lr = 0.03, .momentum = 0.8, .adam = {.lr = 0.01, .beta2 = 0.95, .weight_decay = 0.1}};
 
 std::unique_ptr<Muon> muon_over(const std::vector<Tensor>& matrices, const Tensor& other) {
-  const Group others({other}, std::make_unique<MuonOptions>(MuonOptions::for_others(kMuon)));
-  return std::make_unique<Muon>(std::vector{Group(matrices), others}, kMuon);
+  auto muon = std::make_unique<Muon>(std::vector{Group(matrices), Group({other})}, kMuon);
+  muon->param_groups()[1].set_options(
+      std::make_unique<MuonOptions>(MuonOptions::for_others(kMuon)));
+  return muon;
 }
 
 TEST(Muon, FollowsItsFormulaForMatricesAndAdamWForTheRest) {
