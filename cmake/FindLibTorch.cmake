@@ -96,6 +96,10 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::cpu)
   target_include_directories(LibTorch::cpu INTERFACE "${LibTorch_INCLUDE_DIR}"
                              "${LibTorch_INCLUDE_DIR}/torch/csrc/api/include")
   target_link_libraries(LibTorch::cpu INTERFACE "${LibTorch_CPU_LIBRARY}" "${LibTorch_C10_LIBRARY}")
+  # conda's needs the C++ library beside it, which may be newer than the compiler's.
+  if(EXISTS "${LibTorch_LIBRARY_DIR}/libstdc++.so.6")
+    target_link_libraries(LibTorch::cpu INTERFACE "${LibTorch_LIBRARY_DIR}/libstdc++.so.6")
+  endif()
 
   # Backends register themselves as they load, so the linker sees no use of them.
   add_library(LibTorch::all INTERFACE IMPORTED GLOBAL)

@@ -166,7 +166,7 @@ TEST(Loop, RanksThatBringDifferentDataOrArgumentsAreTold) {
   Lesson lesson(rank() == 0 ? 20 : 16);
   EXPECT_THAT(refusal<PeerError>([&] { Trainer(lesson.model, {}, lesson.options()); }),
               AllOf(HasSubstr("rank 0 has 20 training"), HasSubstr("rank 1 has 16")));
-  Lesson alike(20);
+  Lesson alike(30);
   for (const TrainerArguments& own : {TrainerArguments{.drop_last = rank() == 0},
                                       TrainerArguments{.eval_batch_size = 1 + rank()}}) {
     EXPECT_THAT(refusal<PeerError>([&] { Trainer(alike.model, own, alike.options()); }),
