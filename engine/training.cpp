@@ -27,7 +27,8 @@ void run_model(EngineCore& core, const std::function<void()>& fn) {
   ++core.forwards;
   const auto leave = c10::make_scope_exit([&] { --core.forwards; });
   if (!plan.shards_weights()) {
-    core.require_unbroken("Engine::forward");
+    // A registered state may run the model while it is being loaded.
+    if (!core.sequencer().in_call()) core.require_unbroken("Engine::forward");
     core.adopt_moved();
     return timed(core.store->options().spans, offload::Lane::compute, "forward", {}, 0, fn);
   }

@@ -175,8 +175,6 @@ class Encoder:
             raise Refusal(
                 'this tokenizer has no chat template; use "prompt" and "completion" texts'
             )
-        if len(messages) > MAX_MESSAGES:
-            raise Refusal(f"a chat may have at most {MAX_MESSAGES} messages; split it")
         turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         unwanted = [i for i in turns if is_switched_off(messages[i])]
         answers = [i for i in turns if i >= first]
@@ -189,6 +187,8 @@ class Encoder:
             exceptions = [i for i in answers if i not in unwanted]
         else:
             entries, inside, exceptions = list(ids), masked(ids), unwanted
+        if exceptions and len(messages) > MAX_MESSAGES:
+            raise Refusal(f"a chat may have at most {MAX_MESSAGES} messages; split it")
         for i in exceptions:
             before = self.render(messages[:i], tools, ask=True) if i else ""
             after = self.render(messages[: i + 1], tools)
@@ -248,7 +248,7 @@ def chunks_of(read: Callable[[int], str], size: int) -> Iterator[str]:
 def parse(text: str, first_line: int) -> Any:
     try:
         # pandas has NaN where a value is missing, and that is no text to learn.
-        return json.loads(text, parse_constant=lambda _: None)
+        return json.loads(text, parse_constant=lambda name: None if name == "NaN" else float(name))
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise Refusal(f"line {line}: {error.msg}; write one JSON object on each line") from error

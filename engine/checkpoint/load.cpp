@@ -41,7 +41,8 @@ void plan_freezing(Restoration& restoration, const Reader& reader) {
     const std::optional<size_t> index = core.inventory->look_up(entry.at("names").at(0));
     if (!index) continue;
     const bool trains = entry.value("trains", static_cast<bool>(core.trained_at_first[*index]));
-    int64_t thaws_at = entry.contains("thaws_at") ? restoration.count(entry, "thaws_at") : -1;
+    int64_t thaws_at =
+        entry.contains("thaws_at") ? restoration.count(entry, "thaws_at", 0, INT64_MAX) : -1;
     const auto pending = core.freezer->thaws().find(*index);
     const bool awaits_thaw = pending != core.freezer->thaws().end();
     // The saved run trained it, and this one's config freezes it for a while.
@@ -90,7 +91,7 @@ void plan_counters(Restoration& restoration, const Reader& reader) {
   const Json& scale = reader.manifest().at("loss_scale");
   if (scale.at("dynamic") && core.settings().precision.loss_scale.dynamic) {
     const LossScaler::State state{saved_scale(restoration, reader),
-                                  restoration.count(scale, "credit"),
+                                  restoration.count(scale, "credit", 0, INT64_MAX),
                                   restoration.count(scale, "clean_updates")};
     restoration.later([&core, state] { core.scaler->state = state; });
   }

@@ -169,7 +169,10 @@ std::vector<size_t> plan_opaque(Restoration& restoration, const Reader& reader,
     const zero::Parameter& parameter = core.shards->parameters()[index];
     rehearse_entry(reader, entry, *managed.object(), parameter);
     if (!parameter.sizes.empty()) continue;
-    // Earlier releases took the moments of a scalar for counts.
+    // An older checkpoint may mark all of a scalar's state as the host's, its moments too.
+    bool all_on_host = true;
+    for_each_tensor(entry, [&](Json& stand_in) { all_on_host &= stand_in["host"] == true; });
+    if (!all_on_host) continue;
     for_each_tensor(entry, [&](Json& stand_in) {
       if (c10::isFloatingType(reader.at(stand_in["name"]).dtype)) stand_in["host"] = false;
     });

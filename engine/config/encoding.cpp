@@ -16,7 +16,7 @@ namespace tessera::config {
 namespace {
 
 /// For a named pipe to get a writer. One that has a writer may take as long as it likes.
-constexpr int kWriterWaitMilliseconds = 2000;
+constexpr int kWriterWaitMilliseconds = 600'000;
 
 /// Without a mark, UTF-16 shows in the zero half of the first character.
 std::string_view missing_mark(std::string_view bytes) {
@@ -33,7 +33,7 @@ std::string read_bytes(const std::filesystem::path& path) {
   const files::Descriptor fd(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
   if (!fd) refuse(std::generic_category().message(errno));
   pollfd readable{fd.get(), POLLIN, 0};
-  poll(&readable, 1, kWriterWaitMilliseconds);
+  TEMP_FAILURE_RETRY(poll(&readable, 1, kWriterWaitMilliseconds));
   fcntl(fd.get(), F_SETFL, 0);
   std::string bytes;
   std::array<char, 4096> piece{};

@@ -13,7 +13,6 @@
 
 #include "engine/files/json_file.h"
 #include "engine/files/mistaken_kind.h"
-#include "engine/files/text.h"
 #include "tessera/error.h"
 
 namespace tessera::files {
@@ -193,11 +192,8 @@ std::optional<int64_t> bits_of(std::span<const int64_t> shape, int element_bits)
 
 SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(path) {
   const int64_t length = read_header_length(file_);
-  const std::string text = file_.read_text(kLengthBytes, length);
-  const json header = parse_json_object(path, text);
+  const json header = parse_json_object(path, file_.read_text(kLengthBytes, length));
   try {
-    // The JSON parser skips one, and the format allows none.
-    if (text.starts_with(kUtf8Mark)) throw HeaderFlaw("it starts with a byte-order mark");
     for (const auto& entry : header.items()) {
       if (entry.key() == kMetadataKey) {
         metadata_ = parse_metadata(entry.value());

@@ -84,6 +84,7 @@ class Recording {
     draw_seed();
     if (!returns || needs_values(*returns)) {
       std::vector<c10::Storage> values;
+      values.reserve(sources_.size());
       for (DeferredStorage* source : sources_) values.push_back(source->read());
       returns = step_->run(values, at::kCPU);
     }

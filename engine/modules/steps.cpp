@@ -61,6 +61,7 @@ class Values {
 
   void run(const Step& step) {
     std::vector<c10::Storage> outputs;
+    outputs.reserve(step.inputs.size());
     for (const auto& input : step.inputs) outputs.push_back(take(input.recipe, input.written));
     const std::vector<at::Tensor> made = step.new_tensors(step.run(outputs, at::kCPU));
     for (size_t i = 0; i < made.size(); ++i) outputs.push_back(conform(made[i], step.results[i]));

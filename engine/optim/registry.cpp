@@ -37,6 +37,7 @@ class Makers {
   std::vector<std::string> names() {
     const std::lock_guard lock(mutex_);
     std::vector<std::string> all;
+    all.reserve(makers_.size());
     for (const auto& entry : makers_) all.push_back(entry.first);
     return all;
   }

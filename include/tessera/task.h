@@ -68,6 +68,7 @@ class Task {
 
  private:
   template <class Fn, class Batch>
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): some kinds of batch are moved on.
   static Score run_on(Engine& engine, Fn& fn, Batch batch) {
     const auto cast = [&](const at::Tensor& tensor) {
       return tensor.defined() && tensor.is_floating_point() ? tensor.to(engine.dtype()) : tensor;

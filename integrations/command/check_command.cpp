@@ -7,7 +7,7 @@
 namespace tessera::command {
 
 int check(const Arguments& arguments) {
-  constexpr int kMaxRanks = 1'000'000;
+  constexpr int kMaxRanks = 1 << 20;
   std::string path;
   std::string count;
   std::vector<std::string> assignments;

@@ -66,7 +66,9 @@ void tidy_unused_keys(const Section& json) {
     make_integer(json[key]);
     std::ranges::for_each(json[key].items, make_integer);
   }
-  json.non_negative("summary_first_dropout", 0);
+  if (const char* key = "summary_first_dropout"; json.has(key)) {
+    if (const auto number = json[key].to_number()) json[key].value = *number;
+  }
   for (const char* key :
        {"use_cache", "summary_use_proj", "summary_proj_to_labels", "reorder_and_upcast_attn"}) {
     json.flag(key, false);

@@ -32,7 +32,7 @@ std::shared_ptr<Decoder> construct(ModelConfig config, const PretrainedOptions& 
 at::Tensor read_weight(const files::WeightFiles& weights, const std::string& name) {
   const zero::PauseInterception pause;  // The caller may be inside build_deferred.
   const files::TensorInfo& info = *weights.find(name);
-  const at::Tensor values = at::empty(info.shape, *files::dtype_named(info.dtype));
+  const at::Tensor values = at::empty(info.shape, files::dtype_named(info.dtype).value());
   weights.read(name, 0, files::bytes_of(values));
   return values.to(at::kFloat);
 }

@@ -3,7 +3,9 @@
 #include <unistd.h>
 
 #include <array>
+#include <fstream>
 #include <nlohmann/json.hpp>
+#include <thread>
 
 #include "engine/config/hjson.h"
 #include "tests/config/support.h"
@@ -170,7 +172,8 @@ TEST(Files, APipeIsReadOnceAndNeverTakenForAnEmptyConfig) {
 
   const test::Scratch scratch;
   ASSERT_EQ(mkfifo((scratch.path() / "x").c_str(), 0600), 0);
-  EXPECT_THAT(error_of([&] { Config::from_file(scratch.path() / "x"); }), HasSubstr("is a pipe"));
+  const std::jthread writer([&] { std::ofstream(scratch.path() / "x") << "steps_per_print: 7"; });
+  EXPECT_EQ(Config::from_file(scratch.path() / "x").get<int>("steps_per_print"), 7);
 }
 
 TEST(Files, AFileAStringAndAJsonObjectAgree) {

@@ -116,7 +116,6 @@ TEST_F(Reader, RefusesBrokenJson) {
   }
   expect_header_refused(std::string_view("{}\0x", 4), "zero byte");
   expect_header_refused("[]", "not an object");
-  expect_header_refused("\xef\xbb\xbf{}", "byte-order mark");
   expect_header_refused(R"({"w":{},"\u0077":{}})", "names 'w' twice");
   expect_header_refused(R"({"__metadata__":{"step":3}})", "names to strings");
   expect_header_refused(R"({"__metadata__":["a"]})", "names to strings");

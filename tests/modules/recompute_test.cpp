@@ -27,7 +27,7 @@ using ::testing::ThrowsMessage;
 
 // Calls a function directly, or through a checkpoint.
 struct Caller {
-  auto operator()(auto fn, const auto&... inputs) const {
+  auto operator()(const auto& fn, const auto&... inputs) const {
     return checkpointed ? checkpoint(fn, inputs...) : fn(inputs...);
   }
   bool checkpointed;

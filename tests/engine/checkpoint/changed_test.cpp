@@ -51,6 +51,26 @@ TEST_F(AChangedRun, ResumesThePlateauSchedulerThatFollowedANewGroup) {
   EXPECT_THAT(resumed.get_lr(), ElementsAre(5e-4, 0.25));
 }
 
+TEST_F(AChangedRun, ResumesAFreezeThatNeverEnds) {
+  Engine first = start();
+  first.freeze({"p1"}, {.until_update = INT64_MAX});
+  first.save_checkpoint(root);
+  Engine resumed = start();
+  resumed.load_checkpoint(root);
+  EXPECT_TRUE(resumed.parameter_table()[1].frozen);
+}
+
+TEST_F(AChangedRun, LetsARegisteredStateRunTheModelAsItLoads) {
+  Engine engine = start();
+  int forwards = 0;
+  engine.register_state(
+      "cache", {.save = [] { return StateDict(); },
+                .load = [&](const StateDict& /*saved*/) { engine.forward([&] { ++forwards; }); }});
+  engine.save_checkpoint(root);
+  engine.load_checkpoint(root);
+  EXPECT_EQ(forwards, 1);
+}
+
 TEST_F(AChangedRun, GivesItsLastSchedulerTheSavedPositionEvenIfItIsTheOnlyOneNow) {
   const SchedulerFactory halving = [](torch::optim::Optimizer& its) {
     return std::make_shared<torch::optim::StepLR>(its, 3, 0.5);

@@ -29,7 +29,7 @@ struct Net : torch::nn::Module {
 
 /// A `Model` with the same weights whenever it is built with the same seed.
 template <class Model, class... Arguments>
-std::shared_ptr<Model> seeded(uint64_t seed, Arguments... arguments) {
+std::shared_ptr<Model> seeded(uint64_t seed, const Arguments&... arguments) {
   torch::manual_seed(seed);
   return std::make_shared<Model>(arguments...);
 }

@@ -13,7 +13,7 @@ struct Algorithm {
 };
 
 template <class Class, class Options>
-OptimizerFactory maker(Options options) {
+OptimizerFactory maker(const Options& options) {
   return [options](const Groups& groups) { return std::make_shared<Class>(groups, options); };
 }
 

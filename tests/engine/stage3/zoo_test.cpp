@@ -74,6 +74,7 @@ struct Mixture : Net {
     const at::Tensor x = batch.normal({2, 13});
     const auto [share, choice] = router(x).softmax(1).max(1);
     std::vector<at::Tensor> outputs;
+    outputs.reserve(2);
     for (int64_t token = 0; token < 2; ++token) {
       outputs.push_back(
           share[token] *
