@@ -22,6 +22,7 @@ std::string range_text(const Key& key) {
 
 std::string choices_text(const Key& key) {
   std::vector<std::string> names;
+  names.reserve(key.choices.size());
   for (const Choice& choice : key.choices) names.push_back(brief({choice.name}));
   return join(names, ", ");
 }

@@ -49,6 +49,7 @@ std::string json_text(const Node& node, std::optional<size_t> indent) {
   const bool flat = !indent || node.items.empty() ||
                     (!object && std::none_of(node.items.begin(), node.items.end(), is_container));
   std::vector<std::string> parts;
+  parts.reserve(node.items.size());
   for (const Node& item : node.items) {
     parts.push_back((object ? '"' + escape(item.key) + "\": " : "") +
                     json_text(item, flat ? std::nullopt : std::optional(*indent + 2)));

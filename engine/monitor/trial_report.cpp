@@ -43,7 +43,7 @@ std::filesystem::path report_file(const std::filesystem::path& folder, int rank)
 }  // namespace
 
 Trial::Trial(int rank, const LogSink& log)
-    : engine_(next_engine()), rank_(rank), file_(report_file(variable(kTrialVariable), rank)) {
+    : engine_(next_engine()), file_(report_file(variable(kTrialVariable), rank)) {
   if (variable(kTrialEngineVariable) == std::to_string(engine_)) {
     std::istringstream lines(variable(kTrialOverridesVariable));
     for (std::string line; std::getline(lines, line);) overrides_.push_back(line);

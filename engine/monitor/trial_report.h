@@ -55,7 +55,6 @@ class Trial {
 
  private:
   int engine_;
-  int rank_;
   std::filesystem::path file_;
   std::vector<std::string> overrides_;
 };

@@ -34,7 +34,7 @@ constexpr int64_t kStagingBytes = 16 << 20;
                        : "; point nvme_path at a writable folder on a working disk."));
 }
 
-const SwapOptions& checked(const SwapOptions& options) {
+SwapOptions checked(const SwapOptions& options) {
   if (options.folder.empty()) throw UsageError("swapping needs a folder; set nvme_path.");
   if (options.block_bytes < 1 || options.queue_depth < 1 || options.threads < 1) {
     throw UsageError("aio block_size (" + std::to_string(options.block_bytes) + "), queue_depth (" +

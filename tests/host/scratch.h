@@ -70,7 +70,7 @@ inline std::vector<std::byte> random_bytes(size_t count, unsigned seed) {
 
 /// The message of the `Thrown` that `call` throws. Other exceptions pass.
 template <typename Thrown, typename Call>
-std::string message_of(Call call) {
+std::string message_of(const Call& call) {
   try {
     call();
   } catch (const Thrown& error) {

@@ -20,6 +20,7 @@ std::string contents_of(const std::filesystem::path& file) {
   return bytes.str();
 }
 
+// NOLINTNEXTLINE(readability-identifier-naming): matchers are named as in GoogleMock.
 MATCHER_P2(EndsWithStatus, status, message,
            "exits with " + std::to_string(status) + " and says once: " + message) {
   const size_t first = arg.err.find(message);

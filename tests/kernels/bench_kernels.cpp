@@ -150,6 +150,7 @@ void norm(benchmark::State& state, Dtype dtype) {
 /// What a table costs where memory does not hide it. The rate counts jobs.
 void adamw_of_2000_tiny_jobs(benchmark::State& state) {
   std::vector<UpdateJob> jobs;
+  jobs.reserve(2000);
   for (int64_t i = 0; i < 2000; ++i) jobs.push_back(buffers().adamw(Dtype::fp32, i * 64, i % 64));
   while (state.KeepRunning()) update(jobs, 1);
   state.SetItemsProcessed(state.iterations() * std::ssize(jobs));

@@ -1,7 +1,5 @@
 // The fused AdamW, or a bare loop that moves the same bytes, for the driver of the peers benchmark.
 
-#include <omp.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
@@ -58,7 +56,9 @@ void run(bool fused, int64_t numel) {
                          .master = master.get(),
                          .state = {mean.get(), square.get()},
                          .weights = {}};
-  const int threads = omp_get_max_threads();
+  int threads = 0;
+#pragma omp parallel reduction(+ : threads)
+  ++threads;
   const auto update = [&] {
     if (fused) return kernels::update({&job, 1}, threads);
 #pragma omp parallel for num_threads(threads)
