@@ -10,6 +10,9 @@ namespace tessera::offload {
 namespace {
 
 TEST(Heap, GivesItsHolesBackOnceTheProcessHasGrown) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "sanitizers bring a malloc of their own";
+#endif
   constexpr int64_t kBlockBytes = 64 << 10;
   std::vector<std::vector<char>> blocks(2048, std::vector<char>(kBlockBytes, 1));
   int64_t freed = 0;
