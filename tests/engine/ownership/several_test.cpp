@@ -168,11 +168,13 @@ TEST(SeveralEngines, GiveEverythingBackWhenTheyEnd) {
     };
     live_once();
     const auto before = holdings();
-    const int64_t resident = status_of("VmRSS:");
+    [[maybe_unused]] const int64_t resident = status_of("VmRSS:");
     for (int i = 0; i < 20; ++i) live_once();
     EXPECT_EQ(holdings(), before);
+#ifndef __SANITIZE_ADDRESS__  // It keeps what is freed.
     // Twenty leaked copies of the weights alone would be 20 MiB.
     EXPECT_LT(status_of("VmRSS:") - resident, 10 * 1024);
+#endif
   };
   for_each({.stages = {3}, .offloads = {Offload::cpu, Offload::nvme}, .places = {Place::late}},
            body);
