@@ -83,7 +83,7 @@ c10::IValue decode(const Json& node, const GetTensor& get) {
 }
 
 void fill_archive(OutputArchive& archive, const Json& tree, const GetTensor& get) {
-  for (const auto& [key, node] : tree.get_ref<const Json::object_t&>()) {
+  for (const auto& [key, node] : members_of(tree)) {
     if (!node.contains("archive")) {
       archive.write(key, decode(node, get));
       continue;

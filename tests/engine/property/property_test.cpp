@@ -115,8 +115,6 @@ bool run_leg(const Draw& draw, const Leg& leg, int first_seed,
 }
 
 bool holds(const Draw& draw) {
-  // The first config with NVMe offload makes the swap folder, which a fork would leave behind.
-  Mode{.offload = Offload::nvme}.config();
   const TemporaryFolder folder;
   const auto norms = shared_with_forks<Norms>();
   const auto start = [&](Engine& engine, DrawnNet& model) {
@@ -145,16 +143,11 @@ uint64_t from_environment(const char* name, uint64_t otherwise) {
 }
 
 void expect_all_to_hold(const std::vector<uint64_t>& seeds) {
-  std::vector<uint64_t> failed;
   for (const uint64_t seed : seeds) {
     const Draw draw(seed);
-    if (holds(draw)) continue;
-    std::printf("This fails: %s\n", draw.describe().c_str());
-    // A failure that is reported now would count against every later fork.
-    failed.push_back(seed);
+    EXPECT_TRUE(holds(draw)) << draw.describe()
+                             << "\nrepeat it with TESSERA_DRAWS=1 TESSERA_FIRST_DRAW=" << seed;
   }
-  EXPECT_THAT(failed, ::testing::IsEmpty())
-      << "repeat one with TESSERA_FIRST_DRAW, TESSERA_DRAWS=1";
 }
 
 TEST(DrawnRuns, EndAsPlainLibTorchDoesWhereverTheyResume) {
