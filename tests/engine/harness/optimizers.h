@@ -145,6 +145,12 @@ class PlainMuon : public PlainOptimizer {
   }
 };
 
+/// A subclass of a stock optimizer, which the fused update would get wrong.
+struct TwiceSgd : torch::optim::SGD {
+  using SGD::SGD;
+  at::Tensor step(LossClosure /*closure*/) override { return SGD::step(), SGD::step(); }
+};
+
 inline Groups one_group(const Net& net) { return {{net.distinct_parameters()}}; }
 
 }  // namespace tessera::testing

@@ -79,13 +79,9 @@ TEST(StockOptimizers, AreTheSameFromAFactoryAndFromTheConfig) {
 
 // F13. The first weight is 5 x 7, and straddles the shards.
 TEST(OpaqueOptimizers, SeeWholeTensors) {
-  struct Subclass : lib::SGD {
-    using SGD::SGD;
-    at::Tensor step(LossClosure /*closure*/) override { return SGD::step(), SGD::step(); }
-  };
   const std::vector<Algorithm> algorithms = {
       {"Ranger", maker<Ranger>(0.01)},
-      {"a subclass", maker<Subclass>(lib::SGDOptions(0.02).momentum(0.5))},
+      {"a subclass", maker<TwiceSgd>(lib::SGDOptions(0.02).momentum(0.5))},
       {"LAMB", maker<PlainLamb>(0.01),
        "{type: 'Lamb', params: {lr: 0.01, eps: 1e-6, bias_correction: false}}"},
       {"Muon", maker<PlainMuon>(0.002),

@@ -23,11 +23,6 @@ Recipe recipe(const Options& options, const char* type, const std::string& furth
           }};
 }
 
-struct TwiceSgd : lib::SGD {
-  using SGD::SGD;
-  at::Tensor step(LossClosure /*closure*/) override { return SGD::step(), SGD::step(); }
-};
-
 Recipe recipe_of(const Draw& draw) {
   // Well above a gradient that is only rounding noise, which would otherwise move a weight.
   const double eps = draw.dtype == at::kFloat ? 1e-5 : 1e-2;
