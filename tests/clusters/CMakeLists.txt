@@ -20,3 +20,8 @@ foreach(case TwoHosts TwoContainers Torchrun Mpirun MpiApplication)
                    $<TARGET_FILE_DIR:tessera_command> "${LibTorch_TORCHRUN}" ${case})
   set_tests_properties(clusters_${case} PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77 PROCESSORS 2)
 endforeach()
+
+# Open MPI has no frame pointers and unloads its modules, so only whole stacks tell its leaks apart.
+set(_leaks "suppressions='${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp'")
+set_property(TEST clusters_MpiApplication PROPERTY ENVIRONMENT
+             "LSAN_OPTIONS=${_leaks} fast_unwind_on_malloc=0 malloc_context_size=40")
