@@ -1,5 +1,7 @@
 // The three calls of the training loop.
 
+#include <ATen/TensorOperators.h>
+#include <ATen/core/grad_mode.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 

@@ -28,10 +28,11 @@ class Forks {
   /// How a rank ends when it loses another.
   static constexpr int kLostAPeer = 3;
 
-  Forks(int ranks, const std::function<void(const World&)>& body) {
+  Forks(int ranks, const std::function<void(const World&)>& body,
+        const WorldOptions& options = {}) {
     start(ranks, [&](int rank) {
-      body(World::from_broadcast(rank, ranks,
-                                 [&](void* data, size_t size) { broadcast(rank, data, size); }));
+      const auto from_first = [&](void* data, size_t size) { broadcast(rank, data, size); };
+      body(World::from_broadcast(rank, ranks, from_first, options));
     });
   }
 

@@ -11,13 +11,6 @@ namespace {
 /// Rank 0's norm in each step of both legs, as in `PlainRun`.
 using Norms = std::array<double, 16>;
 
-World over_gloo(const World& world) {
-  const auto broadcast = [&](void* data, size_t bytes) {
-    world.broadcast(at::from_blob(data, {static_cast<int64_t>(bytes)}, at::kByte));
-  };
-  return World::from_broadcast(world.rank(), world.size(), broadcast, {.shared_memory = false});
-}
-
 /// All ranks get the same loss from the same batch, so none holds stale weights.
 void evaluate(Engine& engine, DrawnNet& model) {
   const at::NoGradGuard no_grad;
@@ -99,15 +92,16 @@ void expect_plain_result(const Draw& draw, const StateDict& weights, const Norms
 /// Runs `body` on each rank of `leg`. Every rank builds the model from a seed of its own.
 bool run_leg(const Draw& draw, const Leg& leg, int first_seed,
              const std::function<void(Engine&, DrawnNet&)>& body) {
-  const Forks ranks(leg.ranks, [&](const World& world) {
+  const auto run_rank = [&](const World& world) {
     if (leg.mode.place != Place::cpu) {
       simulated_device();
       set_stream_order(leg.mode.place == Place::late ? StreamOrder::late : StreamOrder::early);
     }
     const auto model = std::make_shared<DrawnNet>(draw, first_seed + world.rank());
-    Engine engine = drawn_engine(draw, leg, model, leg.shared_memory ? world : over_gloo(world));
+    Engine engine = drawn_engine(draw, leg, model, world);
     body(engine, *model);
-  });
+  };
+  const Forks ranks(leg.ranks, run_rank, {.shared_memory = leg.shared_memory});
   const std::vector<int> statuses = ranks.wait();
   if (std::ranges::count(statuses, 0) == leg.ranks) return true;
   std::printf("the ranks ended with %s\n", ::testing::PrintToString(statuses).c_str());
