@@ -13,6 +13,7 @@
 namespace tessera::config {
 namespace {
 
+constexpr size_t kMostRepeats = 100;
 constexpr std::string_view kPunctuation = "{}[],:";
 constexpr std::string_view kNoBreakSpace = "\xC2\xA0";  // Comes with text copied from web pages.
 
@@ -140,6 +141,7 @@ class Parser {
       if (const auto [first, fresh] = first_lines.emplace(name, start.line); !fresh) {
         const std::string where = start.line > 0 ? " on line " + std::to_string(first->second) : "";
         problems_.push_back(locate(start, path_, "is already given" + where + "; keep one"));
+        if (problems_.size() == kMostRepeats) fail("keys are repeated too often to list them all");
       }
       Node& item = parent.items.emplace_back(value());
       item.origin = start;

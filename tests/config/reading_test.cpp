@@ -72,6 +72,14 @@ TEST(Syntax, ReportsEveryDuplicateKeyAtAnyDepth) {
             "line 4: a: is already given on line 1; keep one");
 }
 
+TEST(Syntax, StopsListingDuplicateKeysAfterAHundred) {
+  std::string text;
+  for (int line = 0; line < 10'000; ++line) text += "a: 1\n";
+  const std::string error = syntax_error(text);
+  EXPECT_EQ(std::ranges::count(error, '\n'), 100);
+  EXPECT_THAT(error, HasSubstr("line 101: a: keys are repeated too often"));
+}
+
 TEST(Encoding, MarksAndUtf16ReadLikeUtf8) {
   const Json expected = {{"a", "é😀"}};
   EXPECT_EQ(read_back("\xEF\xBB\xBF{\"a\": \"é😀\"}"), expected);
