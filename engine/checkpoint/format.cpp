@@ -86,6 +86,7 @@ Json from_double(double value) {
 }
 
 double to_double(const Json& value) {
+  if (value.is_null()) return NAN;
   const bool is_word = value == "inf" || value == "-inf" || value == "nan" || value == "-nan";
   return is_word ? std::stod(value.get<std::string>()) : value.get<double>();
 }

@@ -62,7 +62,8 @@ inline const Json::object_t& members_of(const Json& object) {
   return object.get_ref<const Json::object_t&>();
 }
 
-/// A manifest's number that may be NaN or infinite, which JSON's cannot.
+/// A manifest's number that may be NaN or infinite, which JSON's cannot. Some manifests of version
+/// 1 have null for such a rate, which reads as NaN.
 Json from_double(double value);
 double to_double(const Json& value);
 

@@ -88,6 +88,10 @@ TEST_F(AnEditedManifest, LoadsOrLeavesTheEngineAsItWasWhicheverValueIsWrong) {
   visit(Manifest::json_pointer());
 }
 
+TEST_F(AnEditedManifest, LoadsWithTheNullThatEarlierReleasesWroteForARateOfNan) {
+  EXPECT_FALSE(refuses("/optimizers//groups/0/lr", nullptr));
+}
+
 TEST_F(AnEditedManifest, IsRefusedWhereItWouldTrainWronglyOrNeverFinishLoading) {
   ASSERT_FALSE(refuses("/version", 1));
   const std::vector<std::pair<std::string, Manifest>> edits = {
