@@ -1,6 +1,7 @@
 #include "integrations/data/token_file.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -70,6 +71,16 @@ std::shared_ptr<const uint32_t> map_tokens(const files::InputFile& file) {
           [start, bytes](const uint32_t* /*tokens*/) { munmap(start, bytes); }};
 }
 
+/// False if touching these tokens would raise SIGBUS. Kernels before 5.14 cannot tell.
+bool can_page_in(std::span<const uint32_t> tokens) {
+  constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older headers lack.
+  static const auto page_bytes = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
+  const std::span bytes = std::as_bytes(tokens);
+  const size_t into_page = reinterpret_cast<uintptr_t>(bytes.data()) % page_bytes;
+  void* page = const_cast<std::byte*>(bytes.data()) - into_page;
+  return madvise(page, into_page + bytes.size(), kPopulateRead) == 0 || errno != EFAULT;
+}
+
 }  // namespace
 
 bool is_token_file(const std::filesystem::path& path) {
@@ -124,6 +135,10 @@ void TokenFile::read(size_t sequence, std::span<int64_t> inputs, std::span<int64
   };
   const int64_t first = static_cast<int64_t>(sequence) * length;
   const int64_t count = std::min(length, size_ - 1 - first);
+  if (!can_page_in(std::span(tokens_.get() + first, count + 1))) {
+    files::refuse_file(path_, "was cut short while in use, or its disk has failed",
+                       "restore it, and resume");
+  }
   for (int64_t i = 0; i < count; ++i) {
     inputs[i] = id_at(first + i);
     const int64_t next = id_at(first + i + 1);

@@ -34,7 +34,8 @@ class TokenFile {
   size_t sequences(int64_t length) const;
 
   /// Fills two spans of one length. Past the end of the file, inputs are 0. Targets are `kIgnored`
-  /// there and where the file masks them. Throws `FileError` for a token beyond `vocab()`.
+  /// there and where the file masks them. Throws `FileError` for a token beyond `vocab()`, or
+  /// one that the file has since lost.
   void read(size_t sequence, std::span<int64_t> inputs, std::span<int64_t> targets) const;
 
  private:

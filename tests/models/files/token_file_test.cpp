@@ -67,6 +67,16 @@ TEST_F(TokenFiles, SuitAModelThatPadsTheirVocabulary) {
   }
 }
 
+TEST_F(TokenFiles, ThatAreCutShortWhileInUseGiveAnError) {
+  const std::filesystem::path path = file(token_bytes(10, std::vector<uint32_t>(100'000, 7U)));
+  const TokenFile tokens(path);
+  resize_file(path, 100);
+  std::vector<int64_t> inputs(1000);
+  std::vector<int64_t> targets(1000);
+  EXPECT_THAT(message_of<FileError>([&] { tokens.read(90, inputs, targets); }),
+              HasSubstr("cut short while in use"));
+}
+
 TEST_F(TokenFiles, AreToldFromOtherFiles) {
   EXPECT_TRUE(data::is_token_file(file(token_bytes(10, {1, 2}))));
   for (const auto& other :
