@@ -29,10 +29,10 @@ struct TimedSteps {
 };
 
 /// Adds up the time from `since` on in which some transfer was under way. Their spans may nest.
-void read_transfers(const std::filesystem::path& trace, double since, TimedSteps& steps) {
+void read_transfers(std::istream& trace, double since, TimedSteps& steps) {
   using offload::Lane;
   std::vector<std::pair<double, double>> spans;
-  for (const Json& event : Json::parse(std::ifstream(trace))) {
+  for (const Json& event : Json::parse(trace)) {
     if (event.at("ph") != "X" || event.at("ts") < since) continue;
     const auto lane = event.at("tid").get<Lane>();
     if (lane == Lane::compute) continue;
@@ -47,17 +47,25 @@ void read_transfers(const std::filesystem::path& trace, double since, TimedSteps
   }
 }
 
+/// Opens `trace` and takes its name away, so that an interrupted run does not leave it behind.
+Engine traced_engine(const ModulePtr& model, Config config, const EngineOptions& options,
+                     std::ifstream& trace) {
+  const ScratchFolder folder("tessera-bench");
+  config.set("tessera.trace", (folder.path() / "trace.json").string());
+  Engine engine = Engine::initialize(model, config, options);
+  trace.open(std::filesystem::directory_iterator(folder.path())->path());
+  return engine;
+}
+
 /// Both kinds of run are traced, so that they differ in the overlap alone.
 TimedSteps time_steps(const World& world, const OffloadPlan& plan, const Config& config,
                       const LogSink& log) {
-  const ScratchFolder folder("tessera-bench");
-  const std::string trace = folder.path() / "trace.json";
+  std::ifstream trace;
   TimedSteps steps;
   double last_began = 0;
   {
     const auto model = build_deferred([&] { return std::make_shared<models::Gpt>(plan.model); });
-    Engine engine = Engine::initialize(model, Config(config).set("tessera.trace", trace),
-                                       {.world = world, .log = log});
+    Engine engine = traced_engine(model, config, {.world = world, .log = log}, trace);
     const at::Tensor rows = at::randint(
         plan.model.vocab, {engine.train_micro_batch_size_per_gpu(), plan.model.positions + 1});
     const auto loss = [&](const at::Tensor& tokens) {
@@ -72,7 +80,7 @@ TimedSteps time_steps(const World& world, const OffloadPlan& plan, const Config&
     });
     steps.memory = engine.memory();
   }
-  read_transfers(*std::filesystem::directory_iterator(folder.path()), last_began, steps);
+  read_transfers(trace, last_began, steps);
   return steps;
 }
 

@@ -56,6 +56,14 @@ TEST_F(Bench, FollowsTheConfigWithoutItsMonitorsAndSaysWhatItLacks) {
   EXPECT_FALSE(exists(path("curves")));
 }
 
+TEST_F(Bench, StartsRanksOfItsOwnInATaskOfSrun) {
+  const Outcome outcome =
+      run({"bench", "offload", "--params", "50K", "--ranks", "2", "--json"},
+          {"CUDA_VISIBLE_DEVICES=", "SLURM_STEP_NUM_TASKS=3", "SLURM_PROCID=1", "SLURM_JOB_ID=7"});
+  ASSERT_EQ(outcome.status, 0) << outcome;
+  EXPECT_EQ(nlohmann::json::parse(outcome.out).at("ranks"), 2);
+}
+
 TEST_F(Bench, RefusesBadInput) {
   EXPECT_THAT(run({"bench", "disks"}), ends_with(2, "can only be offload"));
   EXPECT_THAT(bench({"--params", "many"}), ends_with(2, "no count of parameters"));
