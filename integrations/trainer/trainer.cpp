@@ -80,7 +80,11 @@ bool Trainer::Run::train() {
     if (wanted && folder && saved_step != engine->global_steps()) save();
   };
   save_if(!whole || arguments.save_every || options.save_at_end);
-  if (whole && evaluates && evaluated_step != engine->global_steps()) evaluate();
+  if (whole && evaluates && evaluated_step != engine->global_steps()) {
+    // A run that was resumed after its last step may have this line already.
+    if (writes()) trainer::JsonLines::cut(folder->evaluations(), engine->global_steps() - 1);
+    evaluate();
+  }
   save_if(agree_to_stop());
   engine->wait_for_checkpoint();
   tell(&TrainerCallback::on_train_end);

@@ -1,3 +1,5 @@
+#include <sys/wait.h>
+
 #include <algorithm>
 #include <cmath>
 #include <csignal>
@@ -265,6 +267,18 @@ TEST_F(Train, ResumesOnOtherRanksWithEachStepOnceInItsMetrics) {
   EXPECT_EQ(run(words).status, 2);
 }
 
+TEST_F(Train, ResumedAfterItsLastStepHasEachEvaluationOnce) {
+  const Changes options = {
+      {"steps", "4"}, {"save-every", "2"}, {"eval-every", "2"}, {"eval-data", "text.txt"}};
+  train(options);
+  const std::string unbroken = read("out/eval.jsonl");
+  ASSERT_EQ(std::ranges::count(unbroken, '\n'), 2);
+  Words words = arguments(options);
+  words.emplace_back("--resume");
+  EXPECT_THAT(run(words).out, HasSubstr("step 4  evaluation loss"));
+  EXPECT_EQ(read("out/eval.jsonl"), unbroken);
+}
+
 // Earlier releases wrote these folders, with the arguments below and --steps 3 --save-every 3.
 // Never write them anew: they stand for the runs that users have.
 TEST_F(Train, ResumesTheRunsOfEarlierReleasesAsIfUnbroken) {
@@ -313,6 +327,24 @@ TEST_F(Train, SavesAndEndsWellOnSigtermAndTheCheckpointExports) {
               ends_with(2, "choose fp32"));
   EXPECT_THAT(run({"export", "out", "w.safetensors"}),
               ends_with(2, "neither manifest.json nor latest"));
+}
+
+TEST_F(Train, FinishesItsExportOnSigterm) {
+  Words words = arguments({{"model", "gpt:layers=8,width=384,heads=2"}, {"steps", "1"}},
+                          {"train_batch_size=1"});
+  words.emplace_back("--export");
+  const pid_t process = start(words);
+  ASSERT_TRUE(eventually([&] { return exists(path("out/model")); }));
+  kill(process, SIGSTOP);
+  siginfo_t event{};
+  waitid(P_PID, process, &event, WSTOPPED | WEXITED | WNOWAIT);
+  if (exists(path("out/model/config.json"))) GTEST_SKIP() << "the export was too quick to catch";
+  kill(process, SIGTERM);
+  kill(process, SIGCONT);
+  const Outcome outcome = finish();
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_TRUE(exists(path("out/model/model.safetensors")));
+  EXPECT_TRUE(exists(path("out/model/config.json")));
 }
 
 TEST_F(Train, KeepsAnEarlierExportAndRefusesAnotherTokenizersFile) {
