@@ -168,6 +168,36 @@ TEST(Buffers, StayExactAndRunningStatisticsAreTheMeanOverRanks) {
   for_every_mode(body, 1, at::kBFloat16);
 }
 
+TEST(Buffers, OfAnyDtypeAreRankZerosAndComeBackFromACheckpoint) {
+  const auto build = [](double value) {
+    const auto model = seeded<Mlp>(0);
+    for (const at::ScalarType dtype :
+         {at::kBool, at::kChar, at::kByte, at::kShort, at::kUInt16, at::kUInt32, at::kUInt64,
+          at::kDouble, at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kComplexFloat}) {
+      model->register_buffer(c10::toString(dtype), at::full({3}, value).to(dtype));
+    }
+    return model;
+  };
+  const auto expect_threes = [&](const Mlp& model) {
+    const auto expected = build(3)->named_buffers();
+    for (const auto& item : model.named_buffers()) {
+      ASSERT_EQ(item->scalar_type(), expected[item.key()].scalar_type());
+      EXPECT_TRUE(item->view(at::kByte).equal(expected[item.key()].view(at::kByte))) << item.key();
+    }
+  };
+  for_each({.stages = {0, 3}, .dtypes = {at::kBFloat16}}, [&](const Mode& mode) {
+    const TemporaryFolder folder = TemporaryFolder::shared();
+    const auto first = build(rank() == 0 ? 3 : 0);
+    Engine engine = mode.engine(first);
+    train(engine, *first, 1);
+    expect_threes(*first);
+    engine.save_checkpoint(folder.path());
+    const auto second = build(0);
+    mode.engine(second).load_checkpoint(folder.path());
+    expect_threes(*second);
+  });
+}
+
 TEST(FrozenParameters, CostOnlyTheirWeights) {
   for_each({.dtypes = {at::kBFloat16}}, [](const Mode& mode) {
     const auto model = seeded<Mlp>(0, std::vector<int64_t>{300, 300, 2});
