@@ -6,6 +6,18 @@
 
 namespace tessera {
 
+void Trainer::Run::adopt_flags(const Config& saved) {
+  const auto adopt = [&]<class T>(const char* flag, const char* key, std::optional<T>& value) {
+    if (value || !saved.contains(key)) return;
+    value = saved.get<T>(key);
+    log(LogLevel::notice, c10::str("keeping the saved run's ", flag, " ", *value));
+  };
+  if (saved.get("trainer.rate_is_flag", false)) {
+    adopt("--learning-rate", "trainer.learning_rate", arguments.learning_rate);
+  }
+  adopt("--warmup-steps", "trainer.warmup_steps", arguments.warmup_steps);
+}
+
 void Trainer::Run::begin() {
   if (begun) return;
   initialize();
@@ -37,7 +49,8 @@ void Trainer::Run::restore_hyperparameters(const Config& saved) {
 
 Config Trainer::Run::config_in_force() const {
   Config config = engine->config();
-  if (arguments.learning_rate != settled.learning_rate && config.contains("optimizer")) {
+  if (arguments.learning_rate != settled.learning_rate &&
+      settled.config.contains("optimizer.params.lr") && config.contains("optimizer")) {
     config.set("optimizer.params.lr", *arguments.learning_rate);
   }
   if (arguments.weight_decay != settled.weight_decay && config.contains("optimizer")) {
@@ -46,20 +59,13 @@ Config Trainer::Run::config_in_force() const {
   return config;
 }
 
-void Trainer::Run::restore_position(const Config& saved) {
+void Trainer::Run::restore_position(const Config& state) {
+  trainer::require_saved(state, "trainer.seed", arguments.seed);
   const auto size = static_cast<int64_t>(options.training->size());
-  if (!saved.contains("trainer.epoch")) {  // Saved by a loop of the user's own.
-    position = {engine->global_samples() / size, engine->global_samples() % size};
-    return;
-  }
-  trainer::require_saved(saved, "trainer.seed", arguments.seed);
-  position = {saved.get<int64_t>("trainer.epoch"), saved.get<int64_t>("trainer.samples")};
-  if (saved.get<int64_t>("trainer.size") == size &&
-      saved.get<bool>("trainer.shuffle") == arguments.shuffle) {
-    return;
-  }
+  const trainer::SavedRun saved{.state = state, .samples = engine->global_samples()};
+  position = saved.position(size, arguments.shuffle);
+  if (!saved.had_other_data(size, arguments.shuffle)) return;
   log(LogLevel::notice, "the saved run had other data, or another order; its epoch starts afresh");
-  position.samples = 0;
 }
 
 std::filesystem::path Trainer::Run::save() {
@@ -74,7 +80,10 @@ std::filesystem::path Trainer::Run::save() {
         .set("trainer.seed", arguments.seed)
         .set("trainer.shuffle", arguments.shuffle)
         .set("trainer.learning_rate", *arguments.learning_rate)
-        .set("trainer.weight_decay", *arguments.weight_decay);
+        .set("trainer.rate_is_flag", rate_is_flag)
+        .set("trainer.weight_decay", *arguments.weight_decay)
+        .set("trainer.extra_steps", settled.extra_steps);
+    if (arguments.warmup_steps) state.set("trainer.warmup_steps", *arguments.warmup_steps);
   }
   std::filesystem::path path = engine->save_checkpoint(
       folder->checkpoints(), {.client_state = state,

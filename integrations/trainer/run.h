@@ -38,10 +38,12 @@ struct [[gnu::visibility("hidden")]] Trainer::Run {
   void create_engine();
 
   // In resume.cpp.
+  /// Takes the saved run's flags for the schedule, where this run leaves them out.
+  void adopt_flags(const Config& saved);
   /// Initializes and resumes, unless that is done.
   void begin();
   void restore_hyperparameters(const Config& saved);
-  void restore_position(const Config& saved);
+  void restore_position(const Config& state);
   /// The engine's, with the hyperparameters that a checkpoint has brought.
   Config config_in_force() const;
   std::filesystem::path save();
@@ -70,6 +72,7 @@ struct [[gnu::visibility("hidden")]] Trainer::Run {
   std::optional<LoadReport> resumed;
 
   bool awaits_scheduler = false;  ///< From `create_scheduler`.
+  bool rate_is_flag = false;      ///< It then overrides the config's, in a resumed run too.
   bool begun = false;
   DistributedSampler::Position position;  ///< After the last whole step.
   int64_t saved_step = 0;

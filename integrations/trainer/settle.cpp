@@ -76,8 +76,11 @@ void check_arguments(const TrainerArguments& given) {
 /// Writes arguments and defaults into the config, and tells of what they replace.
 class Merge {
  public:
-  Merge(const TrainerArguments& given, Settled& settled)
-      : given_(given), config_(settled.config), notices_(settled.notices) {}
+  Merge(const TrainerArguments& given, std::optional<double> saved_rate, Settled& settled)
+      : given_(given),
+        saved_rate_(saved_rate),
+        config_(settled.config),
+        notices_(settled.notices) {}
 
   void assignments() {
     for (const std::string& assignment : given_.assignments) {
@@ -140,7 +143,7 @@ class Merge {
     put("--gradient-clipping", "gradient_clipping", given_.gradient_clipping);
     put("--learning-rate", kRateKey, given_.learning_rate);
     put("--weight-decay", kDecayKey, given_.weight_decay);
-    const double rate = rate_in(config_).value_or(kDefaultRate);
+    const double rate = rate_to_fill();
     if (!config_.contains("optimizer.type") && !config_.contains(kRateKey)) {
       config_.set(kRateKey, rate);
     }
@@ -167,7 +170,7 @@ class Merge {
       config_.set(kTotalKey, "auto");
     }
     fill("scheduler.params.warmup_min_lr", 0.0);
-    fill(kPeakKey, rate_in(config_).value_or(kDefaultRate));
+    fill(kPeakKey, rate_to_fill());
     fill(kWarmupKey, (total_steps + 9) / 10);
     fill(kTotalKey, total_steps);
   }
@@ -177,6 +180,10 @@ class Merge {
   }
 
  private:
+  double rate_to_fill() const {
+    return saved_rate_.value_or(rate_in(config_).value_or(kDefaultRate));
+  }
+
   template <class T>
   void put(const std::string& flag, const std::string& path, const std::optional<T>& value) {
     if (!value) return;
@@ -195,21 +202,50 @@ class Merge {
   }
 
   const TrainerArguments& given_;
+  std::optional<double> saved_rate_;
   Config& config_;
   std::vector<std::string>& notices_;
   std::string filled_;
 };
 
-int64_t count_steps(const TrainerArguments& given, int64_t samples, int64_t batch) {
+int64_t steps_for(int64_t samples, const TrainerArguments& given, int64_t batch) {
+  return std::min(given.drop_last || samples <= 0 ? samples / batch : (samples - 1) / batch + 1,
+                  kMaxCount);
+}
+
+/// A batch that the program changed as it went counts as the config's, as in an unbroken run.
+int64_t count_extra_steps(const TrainerArguments& given, int64_t samples, int64_t batch,
+                          const SavedRun& saved) {
+  if (samples == 0) return 0;
+  if (saved.batch.value_or(batch) == batch && !saved.had_other_data(samples, given.shuffle)) {
+    return saved.state.get("trainer.extra_steps", int64_t{0});
+  }
+  const auto [epoch, taken] = saved.position(samples, given.shuffle);
+  const int64_t to_end_of_epoch = saved.steps + steps_for(samples - taken, given, batch);
+  return to_end_of_epoch - (std::min(epoch, kMaxCount) + 1) * steps_for(samples, given, batch);
+}
+
+int64_t count_steps(const TrainerArguments& given, int64_t samples, int64_t batch, int64_t extra) {
   if (samples == 0) return given.steps.value_or(1);
-  const int64_t per_epoch = given.drop_last ? samples / batch : (samples - 1) / batch + 1;
+  const int64_t per_epoch = steps_for(samples, given, batch);
   if (per_epoch == 0) {
     throw UsageError("--drop-last leaves none of the " + shown(samples) + " samples, since a " +
                      "step takes " + shown(batch) + "; leave it out, or choose a smaller batch");
   }
   if (given.steps && !given.epochs) return *given.steps;
-  return std::min(given.steps.value_or(kMaxCount),
-                  std::min(per_epoch, kMaxCount) * given.epochs.value_or(1));
+  return std::clamp<int64_t>(per_epoch * given.epochs.value_or(1) + extra, 1,
+                             given.steps.value_or(kMaxCount));
+}
+
+/// The config's, or else the one that its type of optimizer has by default.
+double rate_in_force(Config config, int ranks) {
+  if (const std::optional<double> rate = rate_in(config)) return *rate;
+  config.assign("scheduler=null").assign("tessera.optimizers=null");
+  try {
+    return rate_in(config::resolve(config, {.world_size = ranks}).config).value_or(kDefaultRate);
+  } catch (const ConfigError&) {
+    return kDefaultRate;  // `initialize` knows more types, and reports what is wrong.
+  }
 }
 
 }  // namespace
@@ -219,10 +255,13 @@ void Settled::supply_optimizer() {
   notices.emplace_back("the config names no optimizer; using AdamW");
 }
 
-Settled settle(const TrainerArguments& arguments, size_t samples, int ranks) {
+Settled settle(const TrainerArguments& arguments, size_t samples, int ranks,
+               const std::optional<SavedRun>& saved) {
   check_arguments(arguments);
   Settled settled{.config = arguments.config};
-  Merge merge(arguments, settled);
+  Merge merge(arguments,
+              saved ? value_at<double>(saved->state, "trainer.learning_rate") : std::nullopt,
+              settled);
   merge.assignments();
   merge.batch_sizes();
   merge.make_batch_fit(ranks);
@@ -235,11 +274,13 @@ Settled settle(const TrainerArguments& arguments, size_t samples, int ranks) {
     rest.assign(section);
   }
   settled.settings = config::resolve(rest, {.world_size = ranks}).settings;
-  settled.total_steps =
-      count_steps(arguments, static_cast<int64_t>(samples), settled.settings.batch.global);
+  const auto size = static_cast<int64_t>(samples);
+  const int64_t batch = settled.settings.batch.global;
+  if (saved) settled.extra_steps = count_extra_steps(arguments, size, batch, *saved);
+  settled.total_steps = count_steps(arguments, size, batch, settled.extra_steps);
   merge.scheduler(settled.total_steps);
   merge.report();
-  settled.learning_rate = rate_in(settled.config).value_or(kDefaultRate);
+  settled.learning_rate = rate_in_force(settled.config, ranks);
   settled.weight_decay = value_at<double>(settled.config, kDecayKey).value_or(0);
   return settled;
 }

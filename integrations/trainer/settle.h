@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/config/settings.h"
+#include "integrations/trainer/saved_run.h"
 #include "tessera/trainer_arguments.h"
 
 namespace tessera::trainer {
@@ -21,13 +22,17 @@ struct Settled {
   /// As far as they go without an optimizer or a scheduler.
   config::Settings settings = {};
   int64_t total_steps = 0;
+  /// How many more steps the epochs before a resume took than they would with this batch and data.
+  int64_t extra_steps = 0;
   double learning_rate = 0;
   double weight_decay = 0;
   std::vector<std::string> notices = {};  ///< What was decided on the user's behalf.
 };
 
-/// Throws `UsageError` or `ConfigError`. Without training data, `samples` is 0.
-Settled settle(const TrainerArguments& arguments, size_t samples, int ranks);
+/// Throws `UsageError` or `ConfigError`. Without training data, `samples` is 0. `saved` is the run
+/// to resume, whose rate fills each "auto" and whose steps count towards the total.
+Settled settle(const TrainerArguments& arguments, size_t samples, int ranks,
+               const std::optional<SavedRun>& saved = {});
 
 /// The rate that the config and the assignments give, if they give one.
 std::optional<double> configured_rate(const TrainerArguments& arguments);

@@ -69,10 +69,13 @@ Trainer::Run::Run(Trainer& its_trainer, ModulePtr its_model, const TrainerArgume
       sampler.emplace(samples, world,
                       SamplerOptions{.seed = arguments.seed, .shuffle = arguments.shuffle});
     }
-    settled = trainer::settle(arguments, samples, world.size());
+    if (!arguments.output.empty()) folder.emplace(arguments.output, arguments.resume);
+    const auto saved = folder ? trainer::SavedRun::peek(*folder) : std::nullopt;
+    if (saved) adopt_flags(saved->state);
+    rate_is_flag = arguments.learning_rate.has_value();
+    settled = trainer::settle(arguments, samples, world.size(), saved);
     arguments.learning_rate = settled.learning_rate;
     arguments.weight_decay = settled.weight_decay;
-    if (!arguments.output.empty()) folder.emplace(arguments.output, arguments.resume);
     if (writes() && folder->create() && !folder->resumes()) {
       settled.notices.push_back("replacing " + folder->metrics().string() + " of an earlier run");
     }
