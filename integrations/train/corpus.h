@@ -26,6 +26,8 @@ class Corpus {
   Corpus(const std::string& flag, const std::filesystem::path& path, const CorpusNeeds& needs);
 
   bool is_text() const { return !tokens_; }
+  /// That of its tokenizer, or 0 for a text.
+  int64_t tokenizer_vocab() const { return tokens_ ? tokens_->vocab() : 0; }
   /// In tokens.
   int64_t size() const { return tokens_ ? tokens_->size() : std::ssize(*text_); }
 

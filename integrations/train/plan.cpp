@@ -14,7 +14,7 @@ namespace tessera::training {
 namespace {
 
 /// The Trainer's default is for training from scratch, and would wreck what a model has learned.
-constexpr double kFineTuningRate = 5e-5;
+constexpr const char* kFineTuningRate = "optimizer.params.lr=5e-5";
 
 bool is_built_in(const std::string& model) { return model == "gpt" || model.starts_with("gpt:"); }
 
@@ -69,7 +69,7 @@ Plan make_plan(const Request& request, int ranks) {
         "exported model with transformers");
   }
   if (!gpt && !arguments.learning_rate && !trainer::configured_rate(arguments)) {
-    arguments.learning_rate = kFineTuningRate;
+    arguments.assignments.emplace_back(kFineTuningRate);
   }
   const bool draws = data.is_text() && !arguments.epochs && arguments.shuffle;
   if (draws) arguments.shuffle = false;

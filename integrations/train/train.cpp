@@ -72,6 +72,11 @@ class Reporter : public TrainerCallback {
   void on_train_begin(Trainer& trainer) override {
     const Engine& engine = trainer.engine();
     if (engine.rank() != 0) return;
+    if (plan_.eval_data && plan_.eval_data->tokenizer_vocab() != plan_.data.tokenizer_vocab()) {
+      std::cerr
+          << "tessera: warning: --data and --eval-data do not come from one tokenizer, so the "
+             "evaluation may mean nothing; make both with tools/make_tokens.py\n";
+    }
     if (trainer.resumed()) std::cout << "Resuming after step " << engine.global_steps() << '\n';
     int64_t parameters = 0;
     for (const at::Tensor& each : engine.module()->parameters()) parameters += each.numel();
@@ -167,12 +172,16 @@ class Run {
       const auto index = static_cast<int64_t>(sample) % engine().train_batch_size();
       plan_.data.draw(plan_.arguments.seed, engine().global_steps() + 1, index, spans...);
     };
+    // Or a further --resume would replace the export with what an older checkpoint gives.
+    const bool saves_at_end =
+        writes_model(request_) &&
+        trainer::RunFolder(plan_.arguments.output, plan_.arguments.resume).resumes();
     const auto same_run = std::make_shared<SameRunCheck>(plan_);
     TrainerOptions result{.training = plan_.draws ? task(kEndless, draw) : in_order(plan_.data),
                           .callbacks = {same_run, std::make_shared<Reporter>(request_, plan_)},
                           .engine = {.world = world},
                           .client_state = same_run->client_state(),
-                          .save_at_end = false};
+                          .save_at_end = saves_at_end};
     if (plan_.eval_data) result.evaluation = in_order(*plan_.eval_data);
     return result;
   }

@@ -257,7 +257,7 @@ TEST_F(Train, ResumesOnOtherRanksWithEachStepOnceInItsMetrics) {
   write("out/checkpoints/latest", "global_step2\r\n");
   write("out/metrics.jsonl", read("out/metrics.jsonl") + "{\"step\":5,\"lo");
   Words words = arguments({{"steps", "7"}, {"ranks", "3"}}, {"zero_optimization.stage=1"});
-  words.insert(words.end(), {"--resume", "--export"});
+  words.emplace_back("--resume");
   EXPECT_THAT(run(words).out, HasSubstr("Resuming after step 2"));
   EXPECT_THAT(column("step"), ElementsAre(1, 2, 3, 4, 5, 6, 7));
   EXPECT_THAT(column("loss"), Pointwise(DoubleNear(1e-5), unbroken));
@@ -265,6 +265,51 @@ TEST_F(Train, ResumesOnOtherRanksWithEachStepOnceInItsMetrics) {
   EXPECT_THAT(run(words).out, HasSubstr("Resuming after step 4"));
   words.insert(words.end(), {"--seed", "5"});
   EXPECT_EQ(run(words).status, 2);
+}
+
+TEST_F(Train, NeverReplacesAnExportWithTheWeightsOfAnOlderCheckpoint) {
+  train({{"steps", "2"}, {"save-every", "2"}});
+  const auto exported_after = [&](const std::string& steps) {
+    Words words = arguments({{"steps", steps}});
+    words.insert(words.end(), {"--resume", "--export"});
+    EXPECT_EQ(run(words).status, 0);
+    return read("out/model/model.safetensors");
+  };
+  const std::string finished = exported_after("5");
+  EXPECT_TRUE(exported_after("1") == finished);
+  EXPECT_THAT(column("step"), ElementsAre(1, 2, 3, 4, 5));
+}
+
+TEST_F(Train, FineTunesAtItsDefaultRateOnlyWhereNothingElseGivesOne) {
+  Words words = arguments({{"output", "base"}, {"steps", "1"}});
+  words.emplace_back("--export");
+  ASSERT_EQ(run(words).status, 0);
+  write("a.tokens", test::token_bytes(256, std::vector<uint32_t>(200, 7U)));
+  write("config.json", R"({"train_batch_size": 2})");
+  const auto last_rate = [&](Changes options, const Words& assignments = {}) {
+    options.insert({{"model", "base/model"}, {"data", "a.tokens"}});
+    Words resuming = arguments(options, assignments);
+    resuming.emplace_back("--resume");
+    const Outcome outcome = run(resuming);
+    EXPECT_EQ(outcome.status, 0) << outcome;
+    return column("lr").back();
+  };
+  EXPECT_EQ(last_rate({}), 5e-5);
+  remove_all(path("out"));
+  EXPECT_EQ(last_rate({}, {"scheduler={type: 'WarmupLR', params: {warmup_max_lr: [0.001]}}",
+                           "scheduler.params.warmup_num_steps=2"}),
+            1e-3);
+  remove_all(path("out"));
+  EXPECT_EQ(last_rate({{"learning-rate", "1e-4"}, {"save-every", "5"}}), 1e-4);
+  EXPECT_EQ(last_rate({{"steps", "7"}}), 1e-4);
+}
+
+TEST_F(Train, WarnsOfEvaluationDataFromAnotherTokenizer) {
+  write("a.tokens", test::token_bytes(256, std::vector<uint32_t>(200, 7U)));
+  EXPECT_THAT(train({{"data", "a.tokens"}, {"eval-data", "text.txt"}}),
+              ends_with(0, "do not come from one tokenizer"));
+  EXPECT_THAT(train({{"data", "a.tokens"}, {"eval-data", "a.tokens"}}).err,
+              Not(HasSubstr("tokenizer")));
 }
 
 TEST_F(Train, ResumedAfterItsLastStepHasEachEvaluationOnce) {
