@@ -46,8 +46,8 @@ class Job {
     if (number == SIGTSTP) {
       ranks_.suspend();
     } else {
+      clean_stop_ = number == SIGTERM && result_ == 0;
       result_ = 128 + number;
-      clean_stop_ = number == SIGTERM && !stopping_;
       stop(number, clean_stop_ ? kSaveGrace : kStopGrace);
     }
   }

@@ -73,6 +73,13 @@ TEST_F(Launch, PassesOnARanksRefusal) {
   EXPECT_THAT(run(two_shells("exit $((RANK + 1))")), ends_with(2, "rank 1 exited with status 2"));
 }
 
+TEST_F(Launch, FailsIfARankHadFailedBeforeSigterm) {
+  const pid_t launcher = start_sleepers("trap 'exit 0' TERM", "[ $RANK = 0 ] || exit 7; wait");
+  ASSERT_TRUE(eventually([&] { return !read("stderr").empty(); }));
+  kill(launcher, SIGTERM);
+  EXPECT_NE(finish().status, 0);
+}
+
 TEST_F(Launch, RefusesWhatItCannotRun) {
   EXPECT_THAT(run({"launch", "--ranks", "2", "--", "./absent"}), ends_with(2, "'./absent'"));
   EXPECT_THAT(run({"launch", "--ranks", "0", "--", "true"}), ends_with(2, "from 1 to 1024"));
