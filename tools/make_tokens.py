@@ -27,6 +27,7 @@ from typing import IO, Any, cast
 
 MAGIC = b"\x89TOKENS\n"
 HEADER = struct.Struct("<8sIIQ")  # The magic, the version, the vocabulary and the count.
+GZIP_MAGIC = b"\x1f\x8b"
 MASK = 1 << 31
 USUAL_PADDING = 1024  # What TokenFile::require_vocab allows.
 
@@ -169,6 +170,11 @@ class Encoder:
             raise Refusal(f"the chat template failed: {error}") from error
         return str(text)
 
+    def opening(self, whole: str, tools: Any) -> str:
+        """What the template puts before the words of an assistant who speaks first."""
+        other = self.render([{"role": "assistant", "content": "\ue000"}], tools)
+        return os.path.commonprefix([whole, other])
+
     def chat(self, messages: list[dict[str, Any]], first: int, tools: Any) -> list[int]:
         """Trains on what the assistant says from message `first` on."""
         if not self.tokenizer.chat_template:
@@ -190,7 +196,7 @@ class Encoder:
         if exceptions and len(messages) > MAX_MESSAGES:
             raise Refusal(f"a chat may have at most {MAX_MESSAGES} messages; split it")
         for i in exceptions:
-            before = self.render(messages[:i], tools, ask=True) if i else ""
+            before = self.render(messages[:i], tools, ask=True) if i else self.opening(whole, tools)
             after = self.render(messages[: i + 1], tools)
             if not (whole.startswith(before.rstrip()) and whole.startswith(after.rstrip())):
                 raise Refusal(
@@ -223,11 +229,17 @@ class Encoder:
         )
 
 
-def open_text(path: Path, encoding: str | None) -> IO[str]:
-    raw = cast(io.BufferedReader, gzip.open(path) if path.suffix == ".gz" else path.open("rb"))  # noqa: SIM115
+@contextlib.contextmanager
+def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
+    with path.open("rb") as file:
+        is_packed = path.suffix == ".gz" or file.peek(2).startswith(GZIP_MAGIC)
+        raw = cast(io.BufferedReader, gzip.open(file)) if is_packed else file  # noqa: SIM115
+        yield decoded(raw, encoding)
+
+
+def decoded(raw: io.BufferedReader, encoding: str | None) -> IO[str]:
     start = raw.peek(4)
     if start.startswith(b"version https://git-lfs"):
-        raw.close()
         raise Refusal("it is a Git LFS pointer; fetch its content with `git lfs pull`")
     if start.startswith(codecs.BOM_UTF8):
         encoding = "utf-8-sig"

@@ -92,6 +92,8 @@ class MakeTokens(unittest.TestCase):
                 (name, windows.encode("utf-32")),
                 (name, windows.encode("cp1252"), "--encoding", "cp1252"),
                 (name + ".gz", gzip.compress(text.encode())),
+                (name + ".GZ", gzip.compress(text.encode())),
+                (name, gzip.compress(text.encode())),
             ):
                 with self.subTest(form):
                     self.assertEqual(self.tokens(*form), expected)
@@ -113,6 +115,12 @@ class MakeTokens(unittest.TestCase):
         self.assertEqual(read_tokens(self.output)[0], whole)
         record = {"prompt": CHAT[:3], "completion": CHAT[3:]}
         self.assertEqual(self.learnt(record, model=self.chat), "Four.<|im_end|>\n")
+
+    def test_a_chat_that_the_assistant_opens_does_not_teach_the_system_prompt(self):
+        self.assertEqual(
+            self.learnt({"messages": CHAT[1:]}, model=self.chat),
+            "Good day.<|im_end|>\nFour.<|im_end|>\n",
+        )
 
     def test_text_parts_are_joined_and_a_weight_of_0_is_not_learnt(self):
         parts = [{"type": "text", "text": text} for text in ("Fo", "ur.")]
