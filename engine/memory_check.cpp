@@ -52,10 +52,13 @@ Needs needs_of(const zero::Plan& plan, const offload::StoreOptions& store,
         needs.add({plan.device}, (whole - owned) * width_of(unit.gradient_dtype));
       }
       if (unit.dtype != at::kFloat) needs.add(unit.state, owned * kFloatBytes);
-      const offload::Placement in_memory{unit.state.device};
-      needs.add(outlook.opaque ? in_memory : unit.state,
-                owned * kFloatBytes * outlook.state_arrays);
-      if (outlook.opaque) needs.add(in_memory, 2 * owned * kFloatBytes);
+      if (outlook.opaque) {
+        // At every stage, one rank steps each tensor, with a copy of its master and its gradient.
+        needs.add({unit.state.device},
+                  whole / unit.ranks * kFloatBytes * (outlook.state_arrays + 2));
+      } else {
+        needs.add(unit.state, owned * kFloatBytes * outlook.state_arrays);
+      }
     }
   }
   needs.add({plan.device},

@@ -14,6 +14,11 @@ int64_t arrays_of(const std::optional<OptimizerSettings>& optimizer) {
   return rule != nullptr ? kernels::state_arrays(*rule) : 2;
 }
 
+bool is_opaque(const std::optional<OptimizerSettings>& optimizer) {
+  return optimizer && (std::holds_alternative<LambSettings>(optimizer->algorithm) ||
+                       std::holds_alternative<MuonSettings>(optimizer->algorithm));
+}
+
 MemoryTier resting_tier(const OffloadSettings& offload, MemoryTier compute) {
   if (offload.device == OffloadDevice::none) return compute;
   return offload.device == OffloadDevice::cpu ? MemoryTier::host : MemoryTier::nvme;
@@ -47,8 +52,11 @@ decltype(MemoryReport::use) estimate_memory(const Settings& settings, const Mode
   if (precision.weights != Dtype::fp32) add_owned(MemoryKind::masters, state_tier, 4 * owned);
   const double arrays = static_cast<double>(model.state_elements) /
                         static_cast<double>(std::max<int64_t>(1, model.trained));
-  add_owned(MemoryKind::optimizer_state, state_tier,
-            4 * std::llround(arrays * static_cast<double>(owned)));
+  // An opaque optimizer's tensors are spread over the ranks at every stage, and never swapped out.
+  const bool opaque = is_opaque(settings.optimizers.at(0).optimizer);
+  add_owned(MemoryKind::optimizer_state,
+            opaque && state_tier == MemoryTier::nvme ? MemoryTier::host : state_tier,
+            4 * std::llround(arrays * static_cast<double>(held(model.trained, opaque ? 0 : 1))));
 
   // Gradients follow the state, but to NVMe only at stage 3.
   const int64_t gradient_bytes = element_bytes(precision.accumulation);

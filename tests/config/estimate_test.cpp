@@ -48,6 +48,15 @@ TEST(Estimate, CountsTheArraysThatTheOptimizerKeeps) {
   EXPECT_EQ(state("type: 'Adam', params: {amsgrad: true}"), 12);
 }
 
+TEST(Estimate, SpreadsOpaqueStateAtEveryStageAndKeepsItOffNvme) {
+  const std::string lamb = "optimizer: {type: 'Lamb'}";
+  EXPECT_EQ(bytes_on(MemoryTier::device, lamb).back(), 8);
+  const std::string nvme = lamb + R"(, zero_optimization: {stage: 2
+      offload_optimizer: {device: "nvme", nvme_path: "/swap"}})";
+  EXPECT_EQ(bytes_on(MemoryTier::host, nvme).back(), 8);
+  EXPECT_EQ(bytes_on(MemoryTier::nvme, nvme).back(), 0);
+}
+
 TEST(Estimate, OffloadMovesBytesToItsTier) {
   const std::string nvme = R"(bf16: {enabled: true}, zero_optimization: {stage: 3
       offload_param: {device: "cpu"}
