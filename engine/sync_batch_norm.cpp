@@ -72,7 +72,8 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
     return at::batch_norm(input, weight, bias, running_mean, running_var, /*training=*/false, 0,
                           options.eps(), /*cudnn_enabled=*/true);
   }
-  if (!world_) world_ = World::from_environment();
+  const World* engines = WorldAccess::in_forward();
+  if (!world_) world_ = engines != nullptr ? *engines : World::from_environment();
   std::vector<int64_t> others{0};
   std::vector<int64_t> shape(input.dim(), 1);
   for (int64_t dimension = 2; dimension < input.dim(); ++dimension) others.push_back(dimension);

@@ -7,11 +7,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "engine/buffers.h"
 #include "engine/core.h"
 #include "engine/modules/autocast.h"
 #include "engine/planning.h"
+#include "engine/world_access.h"
 #include "tessera/error.h"
 #include "zero/comm/message.h"
 
@@ -27,7 +29,11 @@ void run_model(EngineCore& core, const std::function<void()>& fn) {
   // The cache would keep every weight's copy, even in evaluation.
   const AutocastScope precision(plan.device.type(), autocast, /*cache=*/!plan.shards_weights());
   ++core.forwards;
-  const auto leave = c10::make_scope_exit([&] { --core.forwards; });
+  const World* outer = std::exchange(WorldAccess::in_forward(), &core.world);
+  const auto leave = c10::make_scope_exit([&] {
+    --core.forwards;
+    WorldAccess::in_forward() = outer;
+  });
   if (!plan.shards_weights()) {
     // A registered state may run the model while it is being loaded.
     if (!core.sequencer().in_call()) core.require_unbroken("Engine::forward");

@@ -81,6 +81,11 @@ zero::Ranks& WorldAccess::ranks(const World& world) {
   return *world.ranks_;
 }
 
+const World*& WorldAccess::in_forward() {
+  thread_local const World* world = nullptr;
+  return world;
+}
+
 World::World(std::shared_ptr<zero::Ranks> ranks) : ranks_(std::move(ranks)) {}
 
 World World::from_environment(const WorldOptions& options) {

@@ -17,7 +17,8 @@ namespace tessera {
 /// Wherever it uses batch statistics, its forward and backward are collective.
 class TESSERA_API SyncBatchNormImpl : public torch::nn::Cloneable<SyncBatchNormImpl> {
  public:
-  /// `world` is by default `World::from_environment()`.
+  /// `world` is by default that of the engine in whose `forward` it first runs, or else
+  /// `World::from_environment()`.
   explicit SyncBatchNormImpl(const torch::nn::BatchNormOptions& given,
                              std::optional<World> world = {});
 

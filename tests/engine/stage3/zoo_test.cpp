@@ -237,6 +237,14 @@ struct Normalised : nn::Module {
   Norm norm{nn::BatchNormOptions(5)};
 };
 
+TEST(SyncBatchNorm, TakesTheWorldOfItsEngine) {
+  const auto model = seeded<Normalised<SyncBatchNorm>>(0);
+  Engine alone = Mode().engine(model, {}, {.world = World::single_process()});
+  const at::Tensor x = Batch{.rank = rank()}.normal({4, 5, 3});
+  EXPECT_TRUE(near(alone.forward([&] { return model->loss(x); }),
+                   seeded<Normalised<nn::BatchNorm1d>>(0)->loss(x)));
+}
+
 TEST(SyncBatchNorm, MatchesOneProcessOnTheGlobalBatchOfUnevenRanks) {
   for_each({}, [](const Mode& mode) {
     for (const bool recomputes : {false, true}) {
