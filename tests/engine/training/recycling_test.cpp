@@ -9,6 +9,9 @@ namespace tessera::testing {
 namespace {
 
 TEST(Recycling, HoldsOnlyInsideAPassOnItsThreadAndCanBeTurnedOff) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "nothing is recycled there, so that the sanitizer sees every block";
+#endif
   Engine engine = Mode().engine(seeded<Mlp>(0));
   const c10::DeleterFnPtr usual = c10::GetDefaultCPUAllocator()->raw_deleter();
   const auto deleter = [] { return torch::empty({1 << 20}).storage().data_ptr().get_deleter(); };
