@@ -67,8 +67,7 @@ std::shared_ptr<torch::optim::Optimizer> Engine::optimizer(const std::string& na
 }
 
 void Engine::set_scheduler(const SchedulerSource& scheduler, const std::string& name) {
-  optim::Managed& managed = core().optimizers->named(name);
-  managed.scheduling().attach(scheduler, managed.object()->param_groups().size());
+  core().optimizers->named(name).scheduling().attach(scheduler);
 }
 
 void Engine::step_scheduler(double metric, const std::string& name) {

@@ -50,7 +50,7 @@ Key muon() {
        text("ns_method", "Both give the same update.")
            .among({{"gram"}, {"standard"}})
            .otherwise("gram"),
-       betas(0.9, 0.95), amount("eps", 1e-10), flag("adam_w_mode", true)});
+       betas(0.9, 0.95), amount("eps", 1e-10), flag("adam_w_mode", true).idle()});
 }
 
 Key lacking_optimizer(const char* name, const char* why) {
@@ -142,7 +142,7 @@ std::vector<Key> deepspeed_schedulers() {
                 .at_least(0),
             amount("decay_step_size", 0, "Updates in one interval after the cycle; 0 is no decay."),
             amount("decay_lr_rate", 0, "Divides the rate by 1 + this times the intervals."),
-            flag("cycle_momentum", true, "Whether the first beta cycles too."),
+            flag("cycle_momentum", true, "Whether the first beta, or the momentum, cycles too."),
             rates("cycle_min_mom", "The first beta at the peak.").below(1).otherwise(0.8),
             rates("cycle_max_mom", "The first beta at both ends.").below(1).otherwise(0.9),
             number("decay_mom_rate", "Multiplies it by 1 + this times the intervals.")

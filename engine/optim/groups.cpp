@@ -70,7 +70,12 @@ Following follow(std::span<const ParameterGroup> rules, std::span<const size_t> 
   }
   for (size_t rule = 0; rule < rules.size(); ++rule) {
     const ParameterGroup& group = rules[rule];
-    if (group.match.empty() && group.kinds.empty()) continue;
+    if (group.match.empty() && group.kinds.empty()) {
+      if (!group.params.empty()) continue;
+      log(LogLevel::warning,
+          whom(rule) + " selects no parameter; for all that are left, give it the match \"*\"");
+      continue;
+    }
     bool warned = false;
     const auto warn = [&](const std::string& miss) {
       log(LogLevel::warning, whom(rule) + ": " + miss);

@@ -159,14 +159,14 @@ Managed::Managed(const Recipe& recipe, const Inventory& inventory, zero::Shards&
   scheduling_->add_groups(lr_mults);
   std::string scheduler = describe(recipe.scheduler_origin);
   if (recipe.scheduler_origin != Origin::config) {
-    scheduling_->attach(recipe.scheduler, groups_given);
+    scheduling_->attach(recipe.scheduler);
   } else {
     const config::SchedulerSettings& configured = *settings_.scheduler;
     scheduler = configured.type + " " + scheduler;
     if (const auto* schedule = std::get_if<config::Schedule>(&configured.algorithm)) {
       scheduling_->attach(*schedule);
     } else {
-      scheduling_->attach(make_registered(configured, *object_), object_->param_groups().size());
+      scheduling_->attach(make_registered(configured, *object_));
     }
   }
   const Optimizer& object = *object_;

@@ -46,6 +46,20 @@ void drop_repeats(std::vector<at::Tensor>& group, const std::string& whom,
   });
 }
 
+/// An object may lack some, and a factory may pass over some that it was given.
+void warn_of_unseated(std::span<const std::optional<Seat>> seats, const Inventory& inventory,
+                      const LogSink& log) {
+  std::vector<std::string> left;
+  for (size_t index = 0; index < seats.size(); ++index) {
+    const ModelTensor& parameter = inventory.parameters()[index];
+    if (!seats[index] && parameter.tensor.requires_grad()) left.push_back(parameter.name());
+  }
+  if (left.empty()) return;
+  log(LogLevel::warning,
+      c10::str(left.size(), " parameters, such as \"", left.front(), "\", require a gradient ",
+               "but are in no optimizer, so they do not train; add or freeze them"));
+}
+
 }  // namespace
 
 Optimizers::Optimizers(std::span<const Recipe> recipes, const Inventory& inventory,
@@ -56,6 +70,7 @@ Optimizers::Optimizers(std::span<const Recipe> recipes, const Inventory& invento
       stepped_by_(inventory.parameters().size()) {
   for (const Recipe& recipe : recipes) all_.emplace_back(recipe, inventory, shards, log_);
   rescan();
+  if (!all_.empty()) warn_of_unseated(seats_, inventory, log_);
 }
 
 Managed& Optimizers::named(const std::string& name) {

@@ -98,21 +98,11 @@ class Claims {
   }
 
   /// The main optimizer takes what is left, unless it is an object.
-  void claim_rest(Recipe& main, bool any_optimizer) {
-    std::vector<std::string> left;
+  void claim_rest(Recipe& main) {
+    if (main.optimizer_origin == Origin::object || main.optimizer_origin == Origin::none) return;
     for (size_t index = 0; index < owners_.size(); ++index) {
-      const ModelTensor& parameter = inventory_.parameters()[index];
-      if (owners_[index] != nullptr) continue;
-      if (main.optimizer_origin != Origin::object && main.optimizer_origin != Origin::none) {
-        claim(main, index);
-      } else if (parameter.tensor.requires_grad()) {
-        left.push_back(parameter.name());
-      }
+      if (owners_[index] == nullptr) claim(main, index);
     }
-    if (left.empty() || !any_optimizer) return;
-    log_(LogLevel::warning,
-         c10::str(left.size(), " parameters, such as \"", left.front(), "\", require a gradient ",
-                  "but are in no optimizer, so they do not train; add or freeze them"));
   }
 
  private:
@@ -175,9 +165,8 @@ std::vector<Recipe> write_recipes(const config::Settings& settings, const Engine
   }
   Claims claims(inventory, log);
   for (size_t i = 0; i < recipes.size(); ++i) claims.claim_listed(recipes[i], arguments[i].params);
-  const bool has_main = recipes.front().optimizer_origin != Origin::none;
-  claims.claim_rest(recipes.front(), has_main || recipes.size() > 1);
-  if (!has_main) recipes.erase(recipes.begin());
+  claims.claim_rest(recipes.front());
+  if (recipes.front().optimizer_origin == Origin::none) recipes.erase(recipes.begin());
   for (Recipe& recipe : recipes) {
     recipe.following = follow(recipe.rules, recipe.members, inventory, recipe.name(), log);
   }

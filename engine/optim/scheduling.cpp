@@ -22,6 +22,22 @@ unsigned& steps_of(torch::optim::LRScheduler& scheduler) {
   return scheduler.*&Reveal::step_count_;
 }
 
+using PlateauFloors = std::vector<float> torch::optim::ReduceLROnPlateauScheduler::*;
+PlateauFloors plateau_floors();
+
+/// An explicit instantiation may name a private member.
+template <PlateauFloors kMember>
+struct RevealFloors {
+  friend PlateauFloors plateau_floors() { return kMember; }
+};
+template struct RevealFloors<&torch::optim::ReduceLROnPlateauScheduler::min_lrs>;
+
+/// It has a floor for each group that it was built for, and would read past them.
+bool has_outgrown(const Optimizer& optimizer,
+                  const torch::optim::ReduceLROnPlateauScheduler& scheduler) {
+  return optimizer.param_groups().size() > (scheduler.*plateau_floors()).size();
+}
+
 /// LibTorch's schedulers keep their optimizer in a private reference, which is stored as a pointer.
 template <class Scheduler>
 bool refers_to(const Scheduler& scheduler, const Optimizer& optimizer) {
@@ -68,7 +84,7 @@ void Scheduling::check_bound(const SchedulerSource& source, const Optimizer& opt
   }
 }
 
-void Scheduling::attach(const SchedulerSource& source, size_t groups_known) {
+void Scheduling::attach(const SchedulerSource& source) {
   if (origin_of(source, false) == Origin::none) {
     scheduler_ = {};
     return count_attachment();
@@ -78,7 +94,7 @@ void Scheduling::attach(const SchedulerSource& source, size_t groups_known) {
   const auto from_factory = [&](const auto& factory) {
     const auto made = factory(optimizer_);
     if (!made) throw UsageError("the scheduler factory of " + title_ + " returned null");
-    attach(made, groups_.size());
+    attach(made);
   };
   const auto take = c10::overloaded(
       [](std::monostate) {}, [&](const SchedulerFactory& factory) { from_factory(factory); },
@@ -93,7 +109,7 @@ void Scheduling::attach(const SchedulerSource& source, size_t groups_known) {
       },
       [&](const Plateau& scheduler) {
         scheduler_ = scheduler;
-        plateau_groups_ = groups_known;
+        if (has_outgrown(optimizer_, *scheduler)) log_(LogLevel::warning, outgrown_plateau());
         fresh_plateau_ = std::make_shared<Plateau::element_type>(*scheduler);
       });
   std::visit(take, source);
@@ -110,6 +126,10 @@ void Scheduling::attach(const config::Schedule& schedule) {
   require_rates();
   scheduler_ = schedule;
   count_attachment();
+  if (config::momentum(schedule, 0, 0) && momentum_of(optimizer_.defaults()) == 0.0) {
+    log_(LogLevel::notice, "the scheduler gives " + title_ + " a momentum, and cycles it; to go " +
+                               "without, set cycle_momentum to false");
+  }
   for (size_t group = 0; group < groups_.size(); ++group) set_rate(group, 0);
 
   const std::optional<size_t> listed = schedule.list_length;
@@ -145,6 +165,22 @@ void Scheduling::require_rates() {
     // Until there is a schedule, a rate written by hand is the base.
     if (std::holds_alternative<std::monostate>(scheduler_)) groups_[group].base = *rate;
   }
+}
+
+void Scheduling::require_momenta(const config::Schedule& schedule) const {
+  if (!config::momentum(schedule, applied_, 0)) return;
+  for (const OptimizerParamGroup& group : optimizer_.param_groups()) {
+    const double momentum = momentum_of(group.options()).value_or(0);
+    if (momentum < 1) continue;
+    throw UsageError(c10::str("the scheduler has raised the momentum of ", title_, " to ", momentum,
+                              ", which must stay below 1; lower decay_mom_rate, or raise ",
+                              "decay_step_size"));
+  }
+}
+
+std::string Scheduling::outgrown_plateau() const {
+  return title_ + " has gained groups since its ReduceLROnPlateauScheduler was built, which that " +
+         "cannot follow; attach a new one with set_scheduler";
 }
 
 void Scheduling::set_rate(size_t group, int64_t applied) {
@@ -196,6 +232,9 @@ void Scheduling::catch_up() {
                                        saved->kind + "\" in the saved run and is \"" + kind() +
                                        "\" now");
   }
+  if (const auto* schedule = std::get_if<config::Schedule>(&scheduler_)) {
+    return warn_if_off_schedule(*schedule);
+  }
   std::vector<std::optional<double>> rates;
   for (const auto& group : optimizer_.param_groups()) rates.push_back(rate_of(group.options()));
   if (const auto* stepped = std::get_if<Stepped>(&scheduler_)) {
@@ -212,14 +251,33 @@ void Scheduling::catch_up() {
       std::destroy_at(scheduler);
       std::construct_at(scheduler, *fresh_plateau_);
     }
-    if (rates.size() > plateau_groups_) return;  // It can never step again.
+    if (has_outgrown(optimizer_, *scheduler)) return;  // It can never step again.
     for (const double metric : metrics_) scheduler->step(static_cast<float>(metric));
   }
   set_rates(optimizer_, rates);  // The steps have changed them once more.
 }
 
+void Scheduling::warn_if_off_schedule(const config::Schedule& schedule) const {
+  constexpr int64_t kMostReplayed = 10'000'000;
+  if (optimizer_.param_groups().empty() || applied_ > kMostReplayed) return;
+  const auto rate_after = [&](int64_t applied, double current) {
+    return config::rate(schedule, applied, {0, groups_[0].base, groups_[0].lr_mult, current});
+  };
+  if (rate_after(applied_ + 1, 1) == rate_after(applied_ + 1, 2)) return;
+  double expected = groups_[0].base;
+  for (int64_t applied = 0; applied <= applied_; ++applied)
+    expected = rate_after(applied, expected);
+  const double saved = optimizer_.param_groups()[0].options().get_lr();
+  if (std::abs(saved - expected) <= 1e-6 * expected) return;
+  log_(LogLevel::warning,
+       c10::str("the scheduler of ", title_, " would have reached the rate ", expected,
+                ", but goes on from the checkpoint's ", saved, "; if you have changed it, set ",
+                "load_lr_scheduler_states to false, or choose one that names its rates outright"));
+}
+
 void Scheduling::check() {
   catch_up();
+  if (const auto* schedule = std::get_if<config::Schedule>(&scheduler_)) require_momenta(*schedule);
   const auto* scheduler = std::get_if<Stepped>(&scheduler_);
   if (scheduler == nullptr) return;
   const unsigned steps = steps_of(**scheduler);
@@ -245,10 +303,7 @@ void Scheduling::step_plateau(double metric) {
                      "schedulers by itself; remove this call, or attach one with set_scheduler");
   }
   catch_up();
-  if (optimizer_.param_groups().size() > plateau_groups_) {
-    throw UsageError(title_ + " has gained groups since its ReduceLROnPlateauScheduler was " +
-                     "built, which that cannot follow; attach a new one with set_scheduler");
-  }
+  if (has_outgrown(optimizer_, **scheduler)) throw UsageError(outgrown_plateau());
   (*scheduler)->step(static_cast<float>(metric));
   metrics_.push_back(metric);
 }

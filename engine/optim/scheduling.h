@@ -38,13 +38,12 @@ class Scheduling {
   /// Takes note of the optimizer's new groups, and brings them to the schedule's present.
   void add_groups(const std::vector<double>& lr_mults = {});
 
-  /// `groups_known` is how many groups an object was built for.
-  void attach(const SchedulerSource& source, size_t groups_known);
+  void attach(const SchedulerSource& source);
   void attach(const config::Schedule& schedule);
   /// Throws unless `source` could be attached.
   static void check_bound(const SchedulerSource& source, const Optimizer& optimizer);
 
-  /// Throws, once, if the user has stepped the scheduler.
+  /// Throws if the schedule has driven a momentum to 1, and once if the user has stepped it.
   void check();
   /// After an applied update.
   void advance();
@@ -63,7 +62,11 @@ class Scheduling {
   void count_attachment();
   /// Ends a `resume`: brings a scheduler object to the saved position, and leaves the rates.
   void catch_up();
+  /// A schedule that builds on the present rate cannot recover from another schedule's.
+  void warn_if_off_schedule(const config::Schedule& schedule) const;
   void require_rates();
+  void require_momenta(const config::Schedule& schedule) const;
+  std::string outgrown_plateau() const;
   void set_rate(size_t group, int64_t applied);
 
   Optimizer& optimizer_;
@@ -73,7 +76,6 @@ class Scheduling {
   std::vector<Group> groups_;
   int64_t applied_ = 0;
   unsigned own_steps_ = 0;  ///< What a scheduler object's count should be.
-  size_t plateau_groups_ = 0;
   int64_t attachments_ = 0;
   std::vector<double> metrics_;
   std::shared_ptr<const torch::optim::ReduceLROnPlateauScheduler> fresh_plateau_;

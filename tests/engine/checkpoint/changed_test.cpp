@@ -51,6 +51,40 @@ TEST_F(AChangedRun, ResumesThePlateauSchedulerThatFollowedANewGroup) {
   EXPECT_THAT(resumed.get_lr(), ElementsAre(5e-4, 0.25));
 }
 
+TEST_F(AChangedRun, RefusesAPlateauSchedulerThatWasBuiltBeforeANewGroup) {
+  Engine engine = start();
+  const auto early = std::make_shared<Plateau>(*engine.optimizer(), Plateau::min, 0.5F, 0);
+  engine.add_parameter_group({.match = {"p1"}});
+  engine.set_scheduler(early);
+  EXPECT_THAT(log.text, HasSubstr("has gained groups"));
+  EXPECT_THAT(refusal([&] { engine.step_scheduler(1); }), HasSubstr("has gained groups"));
+}
+
+TEST_F(AChangedRun, IsWarnedWhenItsSchedulerBuildsOnTheRateOfAnother) {
+  const std::string cosine = "scheduler={type: 'CosineAnnealingLR', params: {T_max: 4}}";
+  Engine first = start({cosine});
+  update(first, 4);
+  first.save_checkpoint(root);
+  start({cosine}).load_checkpoint(root);
+  start({"scheduler={type: 'WarmupLR'}"}).load_checkpoint(root);
+  EXPECT_THAT(log.text, Not(HasSubstr("would have reached")));
+  start({cosine, "scheduler.params.T_max=8"}).load_checkpoint(root);
+  EXPECT_THAT(log.text, HasSubstr("rate 0.0005, but goes on from the checkpoint's 0;"));
+}
+
+TEST_F(AChangedRun, IsStoppedBeforeItsScheduleDrivesTheMomentumTo1) {
+  const std::string cycle = R"(scheduler={type: "OneCycle", params: {
+      cycle_min_lr: 1e-4, cycle_max_lr: 1e-3, cycle_first_step_size: 1, cycle_min_mom: 0.25,
+      cycle_max_mom: 0.5, decay_mom_rate: 0.5, decay_step_size: 1}})";
+  Engine engine = start({cycle});
+  EXPECT_THAT(log.text, Not(HasSubstr("cycle_momentum")));
+  update(engine, 4);
+  EXPECT_THAT(refusal([&] { update(engine); }), HasSubstr("to 1, which must stay below 1"));
+  EXPECT_TRUE(engine.get_parameter("p0").isfinite().all().item<bool>());
+  start({cycle, "optimizer={type: 'SGD'}"});
+  EXPECT_THAT(log.text, HasSubstr("set cycle_momentum to false"));
+}
+
 TEST_F(AChangedRun, ResumesAFreezeThatNeverEnds) {
   Engine first = start();
   first.freeze({"p1"}, {.until_update = INT64_MAX});

@@ -24,6 +24,27 @@ EngineOptions adamw_from(const std::string& source, const Groups& groups) {
   return options;
 }
 
+TEST(Groups, ThatAnOptimizerLeavesOutGetAWarningWhateverItsSource) {
+  const OptimizerFactory first_only = [](const Groups& groups) { return adamw_over({groups[0]}); };
+  const auto log_of = [](const ModulePtr& model, const OptimizerSource& optimizer) {
+    Log log;
+    Mode().engine(model, {"tessera.param_groups=[{kinds: ['bias']}]"},
+                  {.optimizer = optimizer, .log = log.sink()});
+    return log.text;
+  };
+  const auto model = seeded<Mlp>(0);
+  EXPECT_THAT(log_of(model, adamw_over({group_of({model->layers[0]->bias}, 0.1)})),
+              HasSubstr("are in no optimizer"));
+  EXPECT_THAT(log_of(seeded<Mlp>(0), first_only), HasSubstr("are in no optimizer"));
+  EXPECT_THAT(log_of(seeded<Mlp>(0), adamw_over), Not(HasSubstr("are in no optimizer")));
+}
+
+TEST(Groups, ThatSelectNothingGetAWarning) {
+  Log log;
+  Mode().engine(seeded<Mlp>(0), {"tessera.param_groups=[{lr_mult: 0}]"}, {.log = log.sink()});
+  EXPECT_THAT(log.text, HasSubstr("group 0 of the optimizer selects no parameter"));
+}
+
 // F14
 TEST(Groups, KeepTheirPlacesWhenEmptyOrFrozen) {
   const auto build = [] {
