@@ -79,7 +79,7 @@ void EngineCore::adopt_moved() {
   gatherer->release_all();
   ranks.channel(shards->plan().device).finish();
   for (zero::Parameter& parameter : shards->parameters()) {
-    if (parameter.has_moved()) shards->adopt(parameter, gatherer->memory_of(*parameter.unit));
+    if (parameter.has_moved()) gatherer->adopt(parameter);
   }
 }
 

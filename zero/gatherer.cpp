@@ -233,9 +233,17 @@ void Gatherer::unpin(Unit& unit) {
   if (--slot.pins == 0) release(slot);
 }
 
-at::Tensor Gatherer::memory_of(const Unit& unit) const {
-  const auto slot = slots_.find(&unit);
-  return slot != slots_.end() ? slot->second->memory : at::Tensor();
+void Gatherer::adopt(Parameter& parameter) {
+  const c10::StorageImpl* before = &parameter.storage();
+  const auto follow = c10::make_scope_exit([&] {
+    const std::unique_lock lock(registry().mutex);
+    auto entry = registry().slots.extract(before);
+    if (!entry) return;
+    entry.key() = &parameter.storage();
+    registry().slots.insert(std::move(entry));
+  });
+  const auto slot = slots_.find(parameter.unit);
+  shards_.adopt(parameter, slot != slots_.end() ? slot->second->memory : at::Tensor());
 }
 
 at::Tensor Gatherer::take_memory(const Unit& unit) {

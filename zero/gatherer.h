@@ -36,8 +36,8 @@ class Gatherer {
   at::Tensor pin(Unit& unit);
   /// Keeps this rank's shard of that memory.
   void unpin(Unit& unit);
-  /// Its gathered memory, or nothing.
-  at::Tensor memory_of(const Unit& unit) const;
+  /// `Shards::adopt`, after which operators find the parameter by its new storage.
+  void adopt(Parameter& parameter);
 
   /// Releases all but pinned units, and writes those back. Call it before the shards are used.
   void release_all();

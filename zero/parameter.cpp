@@ -2,6 +2,7 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
 
 #include <utility>
 
@@ -24,13 +25,16 @@ Parameter::Parameter(std::string own_name, at::Tensor handle)
           "loop, replace loss.backward() by engine.backward(loss), and optimizer->step() by "
           "Engine::step.") {}
 
-at::Tensor Parameter::flatten(const at::Tensor& whole) const {
-  bool in_order = true;
+bool Parameter::is_in_order(const at::Tensor& whole) const {
   for (size_t i = 0; i < sizes.size(); ++i) {
-    in_order &= sizes[i] == 1 || whole.stride(static_cast<int64_t>(i)) == strides[i];
+    if (sizes[i] != 1 && whole.stride(static_cast<int64_t>(i)) != strides[i]) return false;
   }
+  return true;
+}
+
+at::Tensor Parameter::flatten(const at::Tensor& whole) const {
   const at::Tensor values = whole.detach();
-  if (in_order) return values.as_strided({values.numel()}, {1});
+  if (is_in_order(whole)) return values.as_strided({values.numel()}, {1});
   at::Tensor flat = at::empty({values.numel()}, values.options());
   shape(flat).copy_(values);
   return flat;
@@ -52,6 +56,22 @@ void Parameter::take_over(const at::TensorOptions& options, bool keep_storage) {
   if (!keep_storage || !suits) tensor.set_data(vacant(options, absence_));
   home_ = tensor.variable_data();
   unbind();
+}
+
+bool Parameter::has_moved() const {
+  return tensor.storage().unsafeGetStorageImpl() != &storage() ||
+         tensor.sizes() != at::IntArrayRef(sizes) || !is_in_order(tensor);
+}
+
+void Parameter::leave_aliases() {
+  if (home_.storage().use_count() == 1) return;
+  const c10::InferenceMode for_training(false);
+  const at::Tensor next = vacant(home_.options(), absence_);
+  if (!is_vacant(storage())) {
+    const at::Tensor copy = flatten(home_).clone();
+    occupy(*next.storage().unsafeGetStorageImpl(), storage().set_data_ptr(shared_pointer(copy, 0)));
+  }
+  home_ = next;
 }
 
 void Parameter::bind(const at::Tensor& memory) const {

@@ -10,7 +10,8 @@
 // Note [Storage]
 // A parameter keeps its TensorImpl, by which models and optimizers know it, and has a StorageImpl
 // to itself. Only that storage's pointer moves, so views and saved tensors follow it. Within a unit
-// the elements lie in the order of the parameter's memory, so every memory format is kept.
+// the elements lie in the order of the parameter's memory, so every memory format is kept. As in
+// LibTorch, views do not follow a `set_data`: they keep the old storage, with the old values.
 namespace tessera::zero {
 
 class Unit;
@@ -35,8 +36,11 @@ class Parameter {
   void unbind() const;
   c10::StorageImpl& storage() const { return *home_.storage().unsafeGetStorageImpl(); }
 
-  /// Whether `set_data` or `torch::load` has given it other memory.
-  bool has_moved() const { return tensor.storage().unsafeGetStorageImpl() != &storage(); }
+  /// Whether `set_data` or `torch::load` has given it other memory, or another view of its own.
+  bool has_moved() const;
+  /// For one that has moved. If other tensors share its storage, leaves them that with a copy of
+  /// its values, and takes a new one.
+  void leave_aliases();
   void move_back() const { tensor.set_data(home_); }
 
   std::string name;
@@ -50,6 +54,8 @@ class Parameter {
   bool updated = false;  ///< By any optimizer, in this run.
 
  private:
+  bool is_in_order(const at::Tensor& whole) const;
+
   at::Tensor home_;
   std::string absence_;
 };

@@ -14,6 +14,12 @@ namespace {
 constexpr int64_t kUnitsWaiting = 2;
 constexpr size_t kUnitsInFlight = 2;
 
+/// Kernels read plain memory, but autograd may leave zeros unallocated, and a sign as a flag.
+at::Tensor in_memory(const at::Tensor& gradient) {
+  if (gradient.is_sparse()) return gradient.to_dense();
+  return gradient._is_zerotensor() ? gradient.new_zeros(gradient.sizes()) : gradient.resolve_neg();
+}
+
 }  // namespace
 
 /// The gradients of one unit that have arrived and not yet left.
@@ -65,8 +71,7 @@ void Reducer::take(const Parameter& parameter, const at::Tensor& gradient) {
   used_[parameter.index] = 1;
   if (!parameter.range.empty()) {
     if (bucket.arrived.empty()) waiting_.push_back(&bucket);
-    const at::Tensor flat =
-        parameter.flatten(gradient.is_sparse() ? gradient.to_dense() : gradient);
+    const at::Tensor flat = parameter.flatten(in_memory(gradient));
     const auto [entry, fresh] =
         bucket.arrived.try_emplace(parameter.range.begin, Piece{parameter.range, flat});
     if (fresh) {

@@ -6,6 +6,7 @@
 
 #include "offload/host/heap.h"
 #include "tessera/error.h"
+#include "zero/intercept/intercept.h"
 
 namespace tessera::zero {
 namespace {
@@ -90,6 +91,13 @@ void Shards::adopt(Parameter& parameter, const at::Tensor& whole) {
                               at::IntArrayRef(parameter.sizes), " to ", parameter.tensor.sizes(),
                               "; call Engine::destroy first, and initialize a new engine after"));
   }
+  if (is_vacant(*parameter.tensor.storage().unsafeGetStorageImpl())) {
+    parameter.move_back();
+    throw UsageError("set_data gave \"" + parameter.name + "\" a view of a sharded weight, which " +
+                     "holds no values at ZeRO stage 3; make a copy inside Engine::with_gathered, " +
+                     "or swap weights with tessera::Ema");
+  }
+  parameter.leave_aliases();
   Unit& unit = *parameter.unit;
   const at::Tensor flat = parameter.flatten(parameter.tensor);
   if (whole.defined()) whole.narrow(0, parameter.range.begin, flat.numel()).copy_(flat);

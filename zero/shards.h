@@ -52,8 +52,8 @@ class Shards {
   std::deque<Parameter>& parameters() { return parameters_; }
   std::deque<Unit>& units() { return units_; }
 
-  /// Takes in the values of a parameter that has moved, and puts it back. `whole` is its unit's
-  /// gathered memory, if it has any.
+  /// Takes in the values of a parameter that has moved, and puts it back, maybe with a new
+  /// storage. `whole` is its unit's gathered memory, if it has any.
   void adopt(Parameter& parameter, const at::Tensor& whole = {});
 
   // The rest is for `Sequencer::lockstep`. Flat tensors are in the order of the unit.

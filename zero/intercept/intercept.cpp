@@ -89,6 +89,8 @@ void vacate(c10::StorageImpl& storage, const std::string& message) {
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
 }
 
+bool is_vacant(c10::StorageImpl& storage) { return storage.*blocked_flag(); }
+
 at::Tensor vacant_tensor(at::IntArrayRef sizes, at::IntArrayRef strides,
                          const at::TensorOptions& options, const std::string& message) {
   const size_t bytes = c10::multiply_integers(sizes) * options.dtype().itemsize();

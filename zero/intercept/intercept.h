@@ -58,6 +58,7 @@ class PauseInterception {
 
 /// Drops the memory of `storage` and keeps its size. Any access then throws `message`.
 void vacate(c10::StorageImpl& storage, const std::string& message);
+bool is_vacant(c10::StorageImpl& storage);
 
 /// A tensor of this shape whose storage is vacated.
 at::Tensor vacant_tensor(at::IntArrayRef sizes, at::IntArrayRef strides,

@@ -73,6 +73,73 @@ TEST(Edits, IncludeWeightsLoadedOverMastersThatHaveTrained) {
   for_every_mode(body, 1, at::kBFloat16);
 }
 
+TEST(Edits, CanSwapWeightsOutAndBack) {
+  const auto body = [](const Mode& mode) {
+    const auto model = seeded<Mlp>(0);
+    Engine engine = mode.engine(model);
+    train(engine, *model, 2);
+    const StateDict trained = engine.state_dict();
+    const at::Tensor& weight = model->layers[1]->weight;
+    at::Tensor backup;
+    engine.with_gathered({"1"}, [&] {
+      backup = weight.data();
+      weight.set_data(at::ones_like(weight));
+      const c10::InferenceMode inference;
+      EXPECT_EQ(engine.forward([&] { return weight.sum(); }).item<int>(), weight.numel());
+    });
+    weight.set_data(backup);
+    EXPECT_TRUE(identical(engine.state_dict(), trained));
+    train(engine, *model, 1);
+    EXPECT_FALSE(engine.get_parameter("1.weight").equal(trained["1.weight"]));
+  };
+  for_every_mode(body, 1, at::kBFloat16);
+  for_each({}, body);
+}
+
+TEST(Edits, ThatPutBackAViewOfAShardedWeightAreRefused) {
+  const auto model = seeded<Mlp>(0);
+  Engine engine = Mode{.stage = 3}.engine(model);
+  const at::Tensor& weight = model->layers[1]->weight;
+  const at::Tensor backup = weight.data();
+  weight.set_data(at::ones(weight.sizes()));
+  train(engine, *model, 1);
+  weight.set_data(backup);
+  EXPECT_THAT(refusal([&] { engine.state_dict(); }), HasSubstr("a view of a sharded weight"));
+  train(engine, *model, 1);
+}
+
+TEST(Edits, IncludeTransposingAndExchangingWeights) {
+  const auto edit = [](Mlp& net) {
+    const at::Tensor first = net.layers[0]->weight.data();
+    net.layers[0]->weight.set_data(net.layers[1]->weight.data());
+    net.layers[1]->weight.set_data(first);
+    net.layers[2]->weight.set_data(net.layers[2]->weight.data().t());
+  };
+  for_each({}, [&](const Mode& mode) {
+    const std::vector<int64_t> widths{6, 6, 6, 6};
+    const auto model = seeded<Mlp>(0, widths);
+    Engine engine = mode.engine(model);
+    engine.with_gathered({"*"}, [&] { edit(*model); });
+    const auto plain = seeded<Mlp>(0, widths);
+    edit(*plain);
+    Reference reference(plain);
+    expect_parity(engine, *model, reference, 3);
+  });
+}
+
+TEST(Gradients, ThatAutogradLeavesUnallocatedOrUnnegatedAreRight) {
+  for_each({}, [](const Mode& mode) {
+    const auto model = std::make_shared<Probe>(std::vector<int64_t>{3, 1, 1});
+    Engine engine = mode.engine(model);
+    const auto loss = [](const std::vector<at::Tensor>& w) {
+      return w[0].sgn().sum() + at::imag(at::complex(w[1], w[2]).conj() * 3).sum();
+    };
+    engine.backward(engine.forward(loss, model->weights));
+    EXPECT_TRUE(near(engine.get_gradient("p0"), at::zeros({3}), 0));
+    EXPECT_TRUE(near(engine.get_gradient("p2"), at::full({1}, -3.0)));
+  });
+}
+
 TEST(Edits, ThatChangeNoValueKeepTheMasters) {
   const auto model = seeded<Mlp>(0);
   Engine engine = Mode{.stage = 2, .dtype = at::kBFloat16}.engine(model);
