@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "engine/optim/opaque.h"
 #include "offload/host/limits.h"
 #include "tessera/error.h"
 
@@ -54,7 +55,7 @@ Needs needs_of(const zero::Plan& plan, const offload::StoreOptions& store,
       if (unit.dtype != at::kFloat) needs.add(unit.state, owned * kFloatBytes);
       if (outlook.opaque) {
         // At every stage, one rank steps each tensor, with a copy of its master and its gradient.
-        needs.add({unit.state.device},
+        needs.add({optim::opaque_device(plan)},
                   whole / unit.ranks * kFloatBytes * (outlook.state_arrays + 2));
       } else {
         needs.add(unit.state, owned * kFloatBytes * outlook.state_arrays);

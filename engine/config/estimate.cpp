@@ -52,11 +52,17 @@ decltype(MemoryReport::use) estimate_memory(const Settings& settings, const Mode
   if (precision.weights != Dtype::fp32) add_owned(MemoryKind::masters, state_tier, 4 * owned);
   const double arrays = static_cast<double>(model.state_elements) /
                         static_cast<double>(std::max<int64_t>(1, model.trained));
-  // An opaque optimizer's tensors are spread over the ranks at every stage, and never swapped out.
+  // An opaque optimizer's tensors are spread over the ranks at every stage, and any offload keeps
+  // all of its state on the host.
   const bool opaque = is_opaque(settings.optimizers.at(0).optimizer);
-  add_owned(MemoryKind::optimizer_state,
-            opaque && state_tier == MemoryTier::nvme ? MemoryTier::host : state_tier,
-            4 * std::llround(arrays * static_cast<double>(held(model.trained, opaque ? 0 : 1))));
+  const int64_t state_bytes =
+      4 * std::llround(arrays * static_cast<double>(held(model.trained, opaque ? 0 : 1)));
+  if (opaque) {
+    add(MemoryKind::optimizer_state, state_tier == compute ? compute : MemoryTier::host,
+        state_bytes);
+  } else {
+    add_owned(MemoryKind::optimizer_state, state_tier, state_bytes);
+  }
 
   // Gradients follow the state, but to NVMe only at stage 3.
   const int64_t gradient_bytes = element_bytes(precision.accumulation);

@@ -52,7 +52,7 @@ TEST(Estimate, SpreadsOpaqueStateAtEveryStageAndKeepsItOffNvme) {
   const std::string lamb = "optimizer: {type: 'Lamb'}";
   EXPECT_EQ(bytes_on(MemoryTier::device, lamb).back(), 8);
   const std::string nvme = lamb + R"(, zero_optimization: {stage: 2
-      offload_optimizer: {device: "nvme", nvme_path: "/swap"}})";
+      offload_optimizer: {device: "nvme", nvme_path: "/swap", ratio: 0.5}})";
   EXPECT_EQ(bytes_on(MemoryTier::host, nvme).back(), 8);
   EXPECT_EQ(bytes_on(MemoryTier::nvme, nvme).back(), 0);
 }
