@@ -32,20 +32,29 @@ std::string shortest_text(double value) {
   return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
 }
 
-/// Cuts off a torn last line, and the rows at the end that are past `samples`.
-void trim(const std::filesystem::path& path, int64_t samples) {
+/// Cuts off a torn last line, and the rows at the end that are past `samples`. If the file ends in
+/// `newer`, those that come before that count as its end.
+void trim(const std::filesystem::path& path, int64_t samples, const std::string& newer = "") {
   if (!std::filesystem::is_regular_file(path)) return;
   std::ifstream lines(path, std::ios::binary);
   if (!lines) return;
+  std::string end(newer.size(), '\0');
+  lines.seekg(-std::ssize(end), std::ios::end).read(end.data(), std::ssize(end));
+  const std::string moved = end == newer ? newer : "";
+  const uintmax_t older = std::filesystem::file_size(path) - moved.size();
+  lines.clear();
+  lines.seekg(0);
   uintmax_t kept = 0;
   uintmax_t passed = 0;
-  for (std::string line; std::getline(lines, line) && !lines.eof();) {
+  for (std::string line; passed < older && std::getline(lines, line) && !lines.eof();) {
     int64_t row = 0;
     std::from_chars(line.data(), line.data() + line.size(), row);
     passed += line.size() + 1;
     if (row <= samples) kept = passed;
   }
-  if (!lines.bad()) std::filesystem::resize_file(path, kept);
+  if (lines.bad()) return;
+  std::filesystem::resize_file(path, kept);
+  if (!moved.empty()) append_to(path, moved);
 }
 
 }  // namespace
@@ -69,15 +78,16 @@ void CsvMonitor::write_row(const Measurement& measurement) {
   const std::filesystem::path& path = file_of(measurement.name);
   if (resumed_at_ && measurement.samples > *resumed_at_ &&
       trimmed_.insert(measurement.name).second) {
-    trim(path, *resumed_at_);
+    trim(path, *resumed_at_, rows_at_resume_[measurement.name]);
   } else if (first) {
     trim(path, std::numeric_limits<int64_t>::max());
   }
   std::error_code missing;
   const bool headed = std::filesystem::file_size(path, missing) > 0 && !missing;
-  append_to(path, (headed ? "" : "step," + heading_of(measurement.name) + '\n') +
-                      std::to_string(measurement.samples) + ',' + shortest_text(measurement.value) +
-                      '\n');
+  const std::string row =
+      std::to_string(measurement.samples) + ',' + shortest_text(measurement.value) + '\n';
+  append_to(path, (headed ? "" : "step," + heading_of(measurement.name) + '\n') + row);
+  if (resumed_at_ && !trimmed_.contains(measurement.name)) rows_at_resume_[measurement.name] += row;
 }
 
 void CsvMonitor::write(std::span<const Measurement> measurements) {
@@ -94,6 +104,7 @@ void CsvMonitor::write(std::span<const Measurement> measurements) {
 
 void CsvMonitor::resume_at(int64_t samples) {
   resumed_at_ = samples;
+  rows_at_resume_.clear();
   trimmed_.clear();
 }
 

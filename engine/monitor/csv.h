@@ -23,6 +23,7 @@ class CsvMonitor : public FileMonitor {
 
   std::map<std::string, std::filesystem::path> files_;  ///< By name.
   std::optional<int64_t> resumed_at_;
+  std::map<std::string, std::string> rows_at_resume_;  ///< Written since, and not past it; by name.
   std::set<std::string> trimmed_;  ///< Names whose files have nothing left to supersede.
 };
 

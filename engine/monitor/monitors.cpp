@@ -24,14 +24,16 @@ Monitors::Monitors(const config::MonitorSettings& settings,
 }
 
 void Monitors::write(std::span<const Measurement> measurements) {
+  const std::string subject = measurements.empty() ? "" : measurements.front().name;
   for (Entry& entry : all_) {
     const auto warn = [&](const char* cause) {
-      if (std::exchange(entry.failing, true)) return;
+      if (entry.failed_on) return;
+      entry.failed_on = subject;
       log_(LogLevel::warning, entry.name + " loses measurements, and training goes on: " + cause);
     };
     try {
       entry.monitor->write(measurements);
-      entry.failing = false;
+      if (entry.failed_on == subject) entry.failed_on.reset();
     } catch (const std::exception& error) {
       warn(error.what());
     } catch (...) {

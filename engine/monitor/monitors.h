@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,7 +20,7 @@ class Monitors {
            const std::vector<std::shared_ptr<Monitor>>& own, LogSink log);
 
   bool empty() const { return all_.empty(); }
-  /// A monitor that throws gets one warning, until it has worked again. Training must go on.
+  /// A monitor that throws gets one warning, until a like write has worked. Training must go on.
   void write(std::span<const Measurement> measurements);
   /// See `FileMonitor::resume_at`.
   void resume_at(int64_t samples);
@@ -28,7 +29,7 @@ class Monitors {
   struct Entry {
     std::string name;
     std::shared_ptr<Monitor> monitor;
-    bool failing = false;
+    std::optional<std::string> failed_on = {};  ///< The first name of the write that failed.
   };
 
   std::vector<Entry> all_;

@@ -77,6 +77,8 @@ TEST_F(Monitoring, CsvRowsPastACheckpointGoOnlyWhenTrainingGoesOnFromIt) {
   put(csv, "trained", 24);
   EXPECT_EQ(read("evaluated.csv"), "step,x\n8,5\n16,5\n24,5\n8,1\n");
   EXPECT_EQ(read("trained.csv"), "step,x\n8,5\n16,1\n24,1\n");
+  put(csv, "evaluated", 16);
+  EXPECT_EQ(read("evaluated.csv"), "step,x\n8,5\n8,1\n16,1\n");
 }
 
 TEST_F(Monitoring, AFolderThatCannotBeWrittenIsRefusedWithItsKey) {
@@ -103,6 +105,19 @@ TEST_F(Monitoring, AFullDiskLeavesWholeRecordsAndWarnsOnce) {
   EXPECT_THAT(lines, ElementsAre(HasSubstr("tensorboard loses measurements")));
   monitors.write(one);
   EXPECT_GT(contents().at(0).size(), before.size());
+}
+
+TEST_F(Monitoring, OneFileThatCannotBeWrittenWarnsOnceThoughOthersCan) {
+  scratch.put("job/x.csv/in_the_way", "");
+  int warnings = 0;
+  config::MonitorSettings settings;
+  settings.csv_folder = folder;
+  Monitors monitors(settings, {},
+                    [&](LogLevel /*level*/, std::string_view /*line*/) { ++warnings; });
+  for (const char* name : {"x", "y", "x", "y", "x"}) {
+    monitors.write(std::vector<Measurement>{{name, 1, 8}});
+  }
+  EXPECT_EQ(warnings, 1);
 }
 
 TEST(Checksum, IsCrc32c) { EXPECT_EQ(checksum_of("123456789"), 0xE3069283); }
