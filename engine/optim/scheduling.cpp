@@ -46,6 +46,8 @@ bool refers_to(const Scheduler& scheduler, const Optimizer& optimizer) {
                 sizeof(address)) != nullptr;
 }
 
+bool is_sound(double momentum) { return momentum >= 0 && momentum < 1; }
+
 void set_rates(Optimizer& optimizer, const std::vector<std::optional<double>>& rates) {
   std::vector<OptimizerParamGroup>& groups = optimizer.param_groups();
   for (size_t group = 0; group < std::min(rates.size(), groups.size()); ++group) {
@@ -171,10 +173,19 @@ void Scheduling::require_momenta(const config::Schedule& schedule) const {
   if (!config::momentum(schedule, applied_, 0)) return;
   for (const OptimizerParamGroup& group : optimizer_.param_groups()) {
     const double momentum = momentum_of(group.options()).value_or(0);
-    if (momentum < 1) continue;
-    throw UsageError(c10::str("the scheduler has raised the momentum of ", title_, " to ", momentum,
-                              ", which must stay below 1; lower decay_mom_rate, or raise ",
-                              "decay_step_size"));
+    if (is_sound(momentum)) continue;
+    throw UsageError(c10::str("the scheduler has driven the momentum of ", title_, " to ", momentum,
+                              ", which must stay below 1 and not fall below 0; bring ",
+                              "decay_mom_rate nearer to 0, or raise decay_step_size"));
+  }
+}
+
+void Scheduling::replace_unsound_momenta(const config::Schedule& schedule) {
+  for (size_t group = 0; group < optimizer_.param_groups().size(); ++group) {
+    OptimizerOptions& options = optimizer_.param_groups()[group].options();
+    if (is_sound(momentum_of(options).value_or(0))) continue;
+    const double usual = momentum_of(optimizer_.defaults()).value_or(0);
+    set_momentum(options, config::momentum(schedule, applied_, group).value_or(usual));
   }
 }
 
@@ -233,6 +244,7 @@ void Scheduling::catch_up() {
                                        "\" now");
   }
   if (const auto* schedule = std::get_if<config::Schedule>(&scheduler_)) {
+    replace_unsound_momenta(*schedule);
     return warn_if_off_schedule(*schedule);
   }
   std::vector<std::optional<double>> rates;
@@ -271,8 +283,9 @@ void Scheduling::warn_if_off_schedule(const config::Schedule& schedule) const {
   if (std::abs(saved - expected) <= 1e-6 * expected) return;
   log_(LogLevel::warning,
        c10::str("the scheduler of ", title_, " would have reached the rate ", expected,
-                ", but goes on from the checkpoint's ", saved, "; if you have changed it, set ",
-                "load_lr_scheduler_states to false, or choose one that names its rates outright"));
+                ", but goes on from the checkpoint's ", saved,
+                "; if you have changed it, start a new run from these weights, or load with ",
+                "load_lr_scheduler_states false"));
 }
 
 void Scheduling::check() {

@@ -43,7 +43,8 @@ class Scheduling {
   /// Throws unless `source` could be attached.
   static void check_bound(const SchedulerSource& source, const Optimizer& optimizer);
 
-  /// Throws if the schedule has driven a momentum to 1, and once if the user has stepped it.
+  /// Throws if the schedule has driven a momentum out of [0, 1), and once if the user has stepped
+  /// it.
   void check();
   /// After an applied update.
   void advance();
@@ -66,6 +67,8 @@ class Scheduling {
   void warn_if_off_schedule(const config::Schedule& schedule) const;
   void require_rates();
   void require_momenta(const config::Schedule& schedule) const;
+  /// So that a run that `require_momenta` has stopped resumes under a mended config.
+  void replace_unsound_momenta(const config::Schedule& schedule);
   std::string outgrown_plateau() const;
   void set_rate(size_t group, int64_t applied);
 

@@ -16,6 +16,10 @@ void Trainer::Run::adopt_flags(const Config& saved) {
     adopt("--learning-rate", "trainer.learning_rate", arguments.learning_rate);
   }
   adopt("--warmup-steps", "trainer.warmup_steps", arguments.warmup_steps);
+  // Without a schedule, the rate would stay wherever the warm-up had brought it.
+  if (arguments.warmup_steps == 0 && saved.get("trainer.warmup_steps", int64_t{0}) > 0) {
+    arguments.warmup_steps = 1;
+  }
 }
 
 void Trainer::Run::begin() {
@@ -45,6 +49,11 @@ void Trainer::Run::restore_hyperparameters(const Config& saved) {
   };
   restore("--learning-rate", "trainer.learning_rate", &TrainerArguments::learning_rate);
   restore("--weight-decay", "trainer.weight_decay", &TrainerArguments::weight_decay);
+  const double rate = *arguments.learning_rate;
+  if (rate == settled.learning_rate || settled.peak.value_or(rate) == rate) return;
+  log(LogLevel::warning,
+      c10::str("the saved run had the rate ", rate, ", but the config's warmup_max_lr of ",
+               *settled.peak, " holds from now on; to keep the rate, give --learning-rate ", rate));
 }
 
 Config Trainer::Run::config_in_force() const {
@@ -79,6 +88,7 @@ std::filesystem::path Trainer::Run::save() {
         .set("trainer.size", options.training->size())
         .set("trainer.seed", arguments.seed)
         .set("trainer.shuffle", arguments.shuffle)
+        .set("trainer.drop_last", arguments.drop_last)
         .set("trainer.learning_rate", *arguments.learning_rate)
         .set("trainer.rate_is_flag", rate_is_flag)
         .set("trainer.weight_decay", *arguments.weight_decay)

@@ -110,6 +110,12 @@ void RunFolder::describe(Config config, const TrainerArguments& arguments) const
   save("arguments.json", rest.set("drop_last", arguments.drop_last));
 }
 
+std::optional<int64_t> RunFolder::described_warmup() const try {
+  return Config::from_file(path_ / "arguments.json").get<int64_t>("warmup_steps");
+} catch (const Error&) {
+  return {};
+}
+
 void require_saved(const Config& saved, const std::string& path, int64_t value) {
   if (saved.get(path, value) == value) return;
   throw UsageError(c10::str("the saved run had ", path.substr(path.rfind('.') + 1), " ",

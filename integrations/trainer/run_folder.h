@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <string>
 
 #include "tessera/trainer.h"
@@ -48,6 +49,8 @@ class RunFolder {
   bool create() const;
   /// Writes the config without its secrets, and the arguments that it does not hold.
   void describe(Config config, const TrainerArguments& arguments) const;
+  /// What `describe` last wrote as the warm-up, if that can be read.
+  std::optional<int64_t> described_warmup() const;
 
  private:
   std::filesystem::path path_;

@@ -18,6 +18,11 @@ std::optional<SavedRun> SavedRun::peek(const RunFolder& folder) try {
     saved.samples = counters.at("global_samples");
     if (!sizes.at("changed")) saved.batch = sizes.at("global").get<int64_t>();
   });
+  // A checkpoint without that key leaves the warm-up to arguments.json.
+  if (!saved.state.contains("trainer.rate_is_flag")) {
+    if (const auto warmup = folder.described_warmup())
+      saved.state.set("trainer.warmup_steps", *warmup);
+  }
   return saved;
 } catch (const FileError&) {
   return {};

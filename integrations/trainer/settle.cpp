@@ -217,7 +217,9 @@ int64_t steps_for(int64_t samples, const TrainerArguments& given, int64_t batch)
 int64_t count_extra_steps(const TrainerArguments& given, int64_t samples, int64_t batch,
                           const SavedRun& saved) {
   if (samples == 0) return 0;
-  if (saved.batch.value_or(batch) == batch && !saved.had_other_data(samples, given.shuffle)) {
+  const bool same_steps = saved.batch == batch &&
+                          saved.state.get("trainer.drop_last", !given.drop_last) == given.drop_last;
+  if ((same_steps || !saved.batch) && !saved.had_other_data(samples, given.shuffle)) {
     return saved.state.get("trainer.extra_steps", int64_t{0});
   }
   const auto [epoch, taken] = saved.position(samples, given.shuffle);
@@ -281,6 +283,7 @@ Settled settle(const TrainerArguments& arguments, size_t samples, int ranks,
   merge.scheduler(settled.total_steps);
   merge.report();
   settled.learning_rate = rate_in_force(settled.config, ranks);
+  settled.peak = value_at<double>(settled.config, kPeakKey);
   settled.weight_decay = value_at<double>(settled.config, kDecayKey).value_or(0);
   return settled;
 }

@@ -26,6 +26,7 @@ struct Settled {
   int64_t extra_steps = 0;
   double learning_rate = 0;
   double weight_decay = 0;
+  std::optional<double> peak = {};        ///< The scheduler's, if it names one.
   std::vector<std::string> notices = {};  ///< What was decided on the user's behalf.
 };
 

@@ -106,14 +106,18 @@ class Page {
     return text;
   }
 
-  /// One that several types share is listed once.
+  /// One that several types share, and none honours, is listed once.
   void note_param(const Key& algorithm, const Key& variant, const Key& key) {
     const auto sharing =
         std::count_if(algorithm.variants.begin(), algorithm.variants.end(), [&](const Key& other) {
           return other.child(key.name) != nullptr && !other.child(key.name)->honoured();
         });
+    const bool common =
+        sharing > 1 && std::ranges::none_of(algorithm.variants, [&](const Key& other) {
+          return other.child(key.name) != nullptr && other.child(key.name)->honoured();
+        });
     const std::string place =
-        code(algorithm.name + ".params") + (sharing == 1 ? " of " + variant.name : "");
+        code(algorithm.name + ".params") + (common ? "" : " of " + variant.name);
     const bool listed = std::any_of(others_.begin(), others_.end(), [&](const auto& other) {
       return other.first == place && other.second->name == key.name;
     });

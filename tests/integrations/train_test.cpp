@@ -357,6 +357,18 @@ TEST_F(Train, ResumesTheRunsOfEarlierReleasesAsIfUnbroken) {
   }
 }
 
+TEST_F(Train, TakesTheWarmUpOfAnEarlierReleasesRunFromItsArguments) {
+  copy(std::filesystem::path(SAVED_RUNS) / "shuffled_epochs", path("out"),
+       std::filesystem::copy_options::recursive);
+  write("out/arguments.json", R"({"warmup_steps": 10})");
+  write("text.txt", repeated("1 ", 80));
+  Words words = arguments(
+      {{"model", "gpt:layers=1,width=4,heads=2,vocab=58"}, {"seq-len", "4"}, {"seed", "7"}});
+  words.emplace_back("--resume");
+  EXPECT_THAT(run(words), ends_with(0, "keeping the saved run's --warmup-steps 10"));
+  EXPECT_DOUBLE_EQ(column("lr").back(), 0.005);
+}
+
 TEST_F(Train, SavesAndEndsWellOnSigtermAndTheCheckpointExports) {
   const pid_t launcher = start(arguments({{"ranks", "2"}, {"steps", "100000000"}}));
   ASSERT_TRUE(eventually([&] { return !read("out/metrics.jsonl").empty(); }));

@@ -79,6 +79,15 @@ TEST_F(AChangedRun, IsStoppedBeforeItsScheduleDrivesTheMomentumTo1) {
   Engine engine = start({cycle});
   EXPECT_THAT(log.text, Not(HasSubstr("cycle_momentum")));
   update(engine, 4);
+  engine.save_checkpoint(root);
+  for (const std::string remedy : {"decay_mom_rate=0", "cycle_momentum=false"}) {
+    Engine mended = start({cycle, "scheduler.params." + remedy});
+    mended.load_checkpoint(root);
+    update(mended);
+    EXPECT_THAT(mended.get_mom(), ElementsAre(remedy.starts_with("decay") ? 0.5 : 0.9));
+  }
+  Engine falling = start({cycle, "scheduler.params.decay_mom_rate=-2"});
+  EXPECT_THAT(refusal([&] { update(falling, 4); }), HasSubstr("to -0.5"));
   EXPECT_THAT(refusal([&] { update(engine); }), HasSubstr("to 1, which must stay below 1"));
   EXPECT_TRUE(engine.get_parameter("p0").isfinite().all().item<bool>());
   start({cycle, "optimizer={type: 'SGD'}"});

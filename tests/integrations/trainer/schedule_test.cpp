@@ -26,7 +26,6 @@ class AResumedSchedule : public ::testing::Test {
       if (after_step) after_step(trainer.engine());
       if (report.step == stop_after) trainer.stop();
     };
-    Log log;
     Trainer trainer(model, arguments,
                     {.training = Regression(int64_t{12} * world_size()).task(model),
                      .callbacks = {recorder},
@@ -52,6 +51,7 @@ class AResumedSchedule : public ::testing::Test {
 
   TemporaryFolder folder = TemporaryFolder::shared();
   std::string run_name = "run";
+  Log log;
   std::function<void(Engine&)> after_step;
   int64_t total_steps = 0;
   int64_t last_step = 0;
@@ -85,6 +85,31 @@ TEST_F(AResumedSchedule, EndsWithTheRunWhateverTheBatch) {
     }
     EXPECT_EQ(last_step, steps);
   }
+}
+
+TEST_F(AResumedSchedule, EndsWithTheRunIfShortStepsAreNowDropped) {
+  TrainerArguments arguments{.config = Config::from_string(kDecaying), .micro_batch_size = 5};
+  rates(arguments, 3);
+  arguments.drop_last = true;
+  EXPECT_THAT(rates(arguments), ElementsAre(::testing::Gt(0), ::testing::Gt(0)));
+  EXPECT_EQ(total_steps, 5);
+}
+
+TEST_F(AResumedSchedule, GoesToTheFullRateIfItsWarmUpIsCalledOff) {
+  rates({.learning_rate = 0.01, .warmup_steps = 10}, 2);
+  EXPECT_EQ(rates({.warmup_steps = 0}).back(), 0.01);
+}
+
+TEST_F(AResumedSchedule, WarnsOfAPeakThatReplacesTheSavedRate) {
+  const auto at_rate = [](double rate) {
+    Config config = Config::from_string(kDecaying);
+    config.set("optimizer.params.lr", rate).set("scheduler.params.warmup_max_lr", rate);
+    return TrainerArguments{.config = config};
+  };
+  for (const int64_t stop_after : {2, 3}) rates(at_rate(0.01), stop_after);
+  EXPECT_THAT(log.text, Not(HasSubstr("holds from now on")));
+  rates(at_rate(0.02));
+  EXPECT_THAT(log.text, HasSubstr("give --learning-rate 0.01"));
 }
 
 TEST_F(AResumedSchedule, KeepsItsLengthIfTheProgramChangedTheBatch) {
