@@ -50,12 +50,9 @@ std::vector<std::string> export_weights(const std::filesystem::path& checkpoint,
                      "save_checkpoint, or one of its tags");
   }
   const checkpoints::Reader reader(*folder);
-  std::error_code ignored;
-  if (std::filesystem::exists(output, ignored) &&
-      std::filesystem::equivalent(std::filesystem::absolute(output).parent_path(), *folder,
-                                  ignored) &&
-      checkpoints::is_own_file(output)) {
-    files::refuse_file(output, "is a part of the checkpoint", "export under another name");
+  if (checkpoints::is_own_file(output)) {
+    files::refuse_file(output, "is a part of the checkpoint, or of another",
+                       "export under another name");
   }
   std::set<std::string> weights;
   std::vector<std::string> excluded;

@@ -5,9 +5,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <charconv>
 #include <cstring>
 #include <map>
+#include <thread>
+#include <utility>
 
 #include "engine/checkpoint/manifest.h"
 #include "tessera/error.h"
@@ -41,6 +44,18 @@ std::optional<int64_t> sequence_of(const fs::path& file) {
   std::from_chars(&name[dot + std::strlen(".save")], name.data() + name.size(), sequence);
   if (name != shard_name(rank, sequence)) return {};
   return sequence;
+}
+
+/// With the folder that has it, or 0.
+std::pair<int64_t, fs::path> highest_sequence(const fs::path& root) {
+  std::pair<int64_t, fs::path> last;
+  for (const fs::path& folder : files::entries_of(root)) {
+    for (const fs::path& file : files::entries_of(folder)) {
+      const int64_t sequence = sequence_of(file).value_or(0);
+      if (sequence > last.first) last = {sequence, folder};
+    }
+  }
+  return last;
 }
 
 /// Nothing if the folder has none, or none that can be trusted.
@@ -116,22 +131,38 @@ std::optional<fs::path> find_checkpoint(const fs::path& path) {
   return path / *tag;
 }
 
-bool is_own_file(const fs::path& file) { return file.filename() == kManifest || sequence_of(file); }
-
-files::Descriptor lock_root(const fs::path& root) {
-  files::create_folder(root);
-  files::Descriptor folder(open(root.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // Some network file systems have no locks, and saving there must still work.
-  TEMP_FAILURE_RETRY(flock(folder.get(), LOCK_EX));
-  return folder;
+std::optional<fs::path> last_written(const fs::path& root) {
+  const auto [sequence, folder] = highest_sequence(root);
+  return sequence > 0 ? std::optional(folder) : std::nullopt;
 }
 
-int64_t open_tag(const fs::path& root, const std::string& tag) {
-  int64_t last = 0;
-  for (const fs::path& folder : files::entries_of(root)) {
-    for (const fs::path& file : files::entries_of(folder))
-      last = std::max(last, sequence_of(file).value_or(0));
+bool is_own_file(const fs::path& file) {
+  if (is_missing(file)) return false;
+  if (file.filename() == "latest")
+    return last_written(fs::absolute(file).parent_path()).has_value();
+  return (file.filename() == kManifest || sequence_of(file)) &&
+         manifest_in(fs::absolute(file).parent_path());
+}
+
+RootLock::RootLock(const fs::path& root, std::chrono::milliseconds patience) {
+  files::create_folder(root);
+  folder_ = files::Descriptor(open(root.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  // Some network file systems have no locks, and saving there must still work.
+  while (flock(folder_.get(), LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || errno == EINTR)) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      files::refuse_file(root, "stays locked by another process, as by a job that is saving there",
+                         "end that one, or save to another folder");
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
+}
+
+// Closing alone would leave the lock with a child that was forked meanwhile.
+RootLock::~RootLock() { flock(folder_.get(), LOCK_UN); }
+
+int64_t open_tag(const fs::path& root, const std::string& tag) {
+  const int64_t last = highest_sequence(root).first;
   if (last == INT64_MAX) {
     files::refuse_file(root, "has a file of the last possible sequence", "save to another folder");
   }

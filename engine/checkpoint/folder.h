@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -27,11 +28,24 @@ std::optional<std::string> read_latest(const fs::path& root);
 /// Throws `FileError` if `latest` names no checkpoint.
 std::optional<fs::path> find_checkpoint(const fs::path& path);
 
-/// Whether its name is one that a checkpoint uses.
+/// The folder in `root` with the shard of the highest sequence, whole or not, if there is one.
+std::optional<fs::path> last_written(const fs::path& root);
+
+/// Whether it is a `latest`, or a file that a checkpoint beside it uses.
 bool is_own_file(const fs::path& file);
 
-/// Creates `root`. While the result lives, other saves to it wait.
-files::Descriptor lock_root(const fs::path& root);
+/// While it lives, other saves to `root` wait.
+class RootLock {
+ public:
+  /// Creates `root`. Throws `FileError` if another holds the lock for longer than `patience`.
+  RootLock(const fs::path& root, std::chrono::milliseconds patience);
+  RootLock(const RootLock&) = delete;
+  RootLock& operator=(const RootLock&) = delete;
+  ~RootLock();
+
+ private:
+  files::Descriptor folder_;
+};
 
 /// Creates the tag's folder, clears what killed saves have left, and returns a sequence number
 /// above all in `root`.

@@ -57,6 +57,7 @@ void plan_freezing(Restoration& restoration, const Reader& reader) {
           "loading undoes the freezing or thawing of \"" + parameter.name() +
               "\", as the saved run had not done it; to keep it, do it after loading");
     }
+    if (thaws_at >= 0 || entry.value("master", false)) restoration.keep_exact(*index);
     restoration.later([=, &core, updated = entry.value("updated", false)] {
       const std::array one{*index};
       core.shards->parameters()[*index].updated = updated;
@@ -271,6 +272,25 @@ LoadReport plan_or_refuse(Restoration& restoration, const Reader& reader,
   return report;
 }
 
+std::string why_nothing_loads(const std::filesystem::path& folder) {
+  const std::optional<std::filesystem::path> last = checkpoints::last_written(folder);
+  if (std::error_code ignored; !last || !exists(*last / checkpoints::kManifest, ignored)) {
+    return folder.string() + " has no checkpoint to load";
+  }
+  return c10::str(folder.string(),
+                  " has no checkpoint to load, as it has no file latest; to go on ", "from ",
+                  files::excerpt(last->filename().string()), ", write that name there or ",
+                  "give it as the tag, before a save with keep_last removes it");
+}
+
+/// One of Hugging Face's, in which a `latest` is DeepSpeed's.
+bool is_model_folder(const std::filesystem::path& path) {
+  std::error_code ignored;
+  const auto has = [&](const char* name) { return exists(path / name, ignored); };
+  return (has("model.safetensors") || has("model.safetensors.index.json")) &&
+         !has(checkpoints::kManifest) && !checkpoints::last_written(path);
+}
+
 Catalogue renamed(const Catalogue& catalogue, const WeightOptions& options) {
   Catalogue result;
   for (const auto& [name, stored] : catalogue) {
@@ -314,8 +334,7 @@ std::optional<LoadReport> Engine::load_checkpoint(const std::filesystem::path& f
                                               options.load_optimizer_states,
                                               options.load_lr_scheduler_states)
                                    : "a folder without checkpoints");
-    if (!reader)
-      return engine.log(LogLevel::warning, folder.string() + " has no checkpoint to load");
+    if (!reader) return engine.log(LogLevel::warning, why_nothing_loads(folder));
     engine.optimizers->rescan();
     Restoration restoration(engine, *path);
     LoadReport planned = plan_or_refuse(restoration, *reader, options);
@@ -332,7 +351,8 @@ LoadReport Engine::load_weights(const std::filesystem::path& path, const WeightO
   LoadReport report;
   engine.call_on_shards("load_weights", [&] {
     engine.finish_saving();
-    const std::optional<std::filesystem::path> checkpoint = checkpoints::find_checkpoint(path);
+    const std::optional<std::filesystem::path> checkpoint =
+        is_model_folder(path) ? std::nullopt : checkpoints::find_checkpoint(path);
     std::optional<Reader> reader;
     if (checkpoint) reader.emplace(*checkpoint);
     const Catalogue catalogue = reader ? reader->model(0) : checkpoints::catalogue_of_files(path);

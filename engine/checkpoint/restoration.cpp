@@ -119,9 +119,10 @@ LoadReport Restoration::match_model(Catalogue catalogue, const std::vector<std::
   for (const zero::Parameter& parameter : core_.shards->parameters()) {
     const std::optional<Stored> stored = take(core_.inventory->parameters()[parameter.index]);
     if (!stored) continue;
-    stream(parameter, &*stored, [&parameter](Range part, const at::Tensor& values) {
+    const bool kept = exact_.contains(parameter.index);
+    stream(parameter, &*stored, [&parameter, kept](Range part, const at::Tensor& values) {
       // A weight that does not train gets no master from this.
-      const bool exact = parameter.tensor.requires_grad() || parameter.updated;
+      const bool exact = kept || parameter.tensor.requires_grad() || parameter.updated;
       parameter.unit->write_values(part, exact ? values : values.to(parameter.unit->plan().dtype));
     });
     later([&parameter] { parameter.tensor.unsafeGetTensorImpl()->bump_version(); });

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,8 @@ class Restoration {
   /// The same into an array of the parameter's unit.
   void stream_into(const zero::Parameter& parameter, const Stored* stored,
                    const std::function<offload::Array&()>& array);
+  /// Has `match_model` give this parameter a master, though it does not train now.
+  void keep_exact(size_t parameter) { exact_.insert(parameter); }
   /// Plans to load the parameters and buffers that `catalogue` has, and reports the others but the
   /// `excused`. If `strictness` names an option, any other is refused with that as the way out.
   LoadReport match_model(Catalogue catalogue, const std::vector<std::string>& excused,
@@ -51,6 +54,7 @@ class Restoration {
  private:
   EngineCore& core_;
   fs::path source_;
+  std::set<size_t> exact_;
   std::vector<std::function<void()>> changes_;
 };
 

@@ -41,6 +41,7 @@ void draft_parameters(Draft& draft, EngineCore& core, bool exclude_frozen) {
       draft.add_shard(name, parameter, unit.weights());
       continue;
     }
+    if (!trains && !parameter.updated) entry["master"] = true;
     draft.add_shard(name, parameter, at::kFloat,
                     [&unit](Range part) { return unit.read_values(part, at::kCPU); });
   }

@@ -8,6 +8,7 @@
 #include "engine/files/safetensors.h"
 #include "engine/files/tensors.h"
 #include "tessera/error.h"
+#include "tessera/world.h"
 #include "zero/comm/message.h"
 
 namespace tessera::checkpoints {
@@ -116,10 +117,11 @@ void write(const Draft& draft, const Destination& to, zero::Mesh& mesh, int lane
       return "";
     });
   };
-  files::Descriptor lock;
+  std::optional<RootLock> lock;
   const int64_t sequence = std::stoll(together(mesh, lane, outcome, [&]() -> std::string {
     if (!leads) return "";
-    lock = lock_root(to.root);
+    // A lone rank's time-out may be 0.
+    lock.emplace(to.root, mesh.timeout().count() > 0 ? mesh.timeout() : WorldOptions().timeout);
     return std::to_string(open_tag(to.root, to.tag));
   })[0]);
   try {

@@ -101,7 +101,18 @@ void WeightFiles::add_folder(const fs::path& folder) {
   if (indexes.size() > 1) {
     refuse_file(folder, "has several *.safetensors.index.json files", "name the one to use");
   }
-  if (indexes.size() == 1) return add_index(indexes.front());
+  if (indexes.size() == 1) {
+    // As `transformers` prefers it. A model that is saved over a sharded one leaves those behind.
+    const fs::path whole = folder / "model.safetensors";
+    const auto lists_whole = [&](const auto& entry) {
+      return fs::path(entry.first).lexically_normal() == whole.filename();
+    };
+    std::error_code ignored;
+    const bool superseded = indexes.front().filename() == "model.safetensors.index.json" &&
+                            fs::exists(whole, ignored) &&
+                            std::ranges::none_of(read_index(indexes.front()), lists_whole);
+    return superseded ? add_file(whole) : add_index(indexes.front());
+  }
   for (const fs::path& file : files_ending_in(folder, ".safetensors")) add_file(file);
   if (readers_.empty()) {
     refuse_file(

@@ -70,6 +70,14 @@ TEST_F(Weights, ComeOnlyFromTheFilesThatAnIndexNames) {
   expect_both_tensors(folder);
 }
 
+TEST_F(Weights, ComeFromAWholeModelThatWasSavedOverShards) {
+  put_shard("model/model.safetensors", "a", "AAa");
+  put_index(R"("a":"2.safetensors","b":"1.safetensors")");
+  EXPECT_THAT(WeightFiles(folder).names(), ElementsAre("a"));
+  put_index(R"("a":"model.safetensors","b":"1.safetensors")");
+  expect_both_tensors(folder);
+}
+
 TEST_F(Weights, AcceptAnIndexSavedOnWindows) {
   expect_both_tensors(put("model/index.json",
                           "\xef\xbb\xbf{\"weight_map\":{\r\n\"a\":\"2.safetensors\",\r\n\"b\":\"1."

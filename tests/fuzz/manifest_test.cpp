@@ -37,6 +37,15 @@ TEST(AManifestsNumber, MayBeAWordOnlyIfItIsNotFinite) {
   EXPECT_THROW(to_double("x"), Json::exception);
 }
 
+TEST_F(ACheckpointFolder, ThatStaysLockedIsRefusedAfterTheTimeOut) {
+  const auto lock = [&] { const RootLock held(path(), std::chrono::milliseconds(20)); };
+  {
+    const RootLock other(path(), {});
+    EXPECT_THAT(test::message_of<FileError>(lock), HasSubstr("stays locked"));
+  }
+  EXPECT_NO_THROW(lock());
+}
+
 TEST_F(ACheckpointFolder, FollowsALatestThatWasWrittenByHand) {
   put("step1/manifest.json", "");
   for (const std::string& text : {std::string("step1\n"),

@@ -188,6 +188,47 @@ TEST_F(Files, HoldEveryTensorWholeAndSoDoTheirExports) {
   }
 }
 
+TEST_F(Files, AreNeverReplacedByAnExport) {
+  for (const char* tag : {"old", "new"}) engine.save_checkpoint(root, {.tag = tag});
+  for (const char* name : {"latest", "new/manifest.json", "old/rank0.save1.safetensors"}) {
+    EXPECT_THAT(refusal<FileError>([&] { export_weights(root, root / name); }),
+                HasSubstr("is a part of the checkpoint"));
+  }
+}
+
+TEST_F(Files, ThatLackLatestAreNamedInTheWarning) {
+  for (const char* tag : {"b", "a"}) engine.save_checkpoint(root, {.tag = tag});
+  on_rank_0([&] { fs::remove(root / "latest"); });
+  Log log;
+  EXPECT_FALSE(Mode().engine(seeded<Oddities>(1), {}, {.log = log.sink()}).load_checkpoint(root));
+  EXPECT_THAT(log.text, HasSubstr("to go on from 'a'"));
+}
+
+TEST_F(Files, OfAModelLoadBesideDeepSpeedsLatestButNotInPlaceOfADamagedCheckpoint) {
+  engine.save_16bit_model(root);
+  rewrite(root / "latest", "global_step500");
+  Engine other = Mode().engine(seeded<Oddities>(1));
+  other.load_weights(root);
+  EXPECT_TRUE(identical(other.state_dict(), engine.state_dict()));
+  const fs::path saved = engine.save_checkpoint(root);
+  on_rank_0([&] { fs::remove(saved / "manifest.json"); });
+  EXPECT_THAT(refusal<FileError>([&] { other.load_weights(root); }), HasSubstr("manifest.json"));
+}
+
+TEST_F(Files, KeepTheMasterOfAWeightThatWasFrozenBeforeItTrained) {
+  for_each({.stages = {1, 3}, .dtypes = {at::kBFloat16}}, [&](const Mode& mode) {
+    const StateDict exact = engine.state_dict();
+    engine.save_16bit_model(root / "fp32");
+    Engine first = mode.engine(seeded<Oddities>(1));
+    first.load_weights(root / "fp32");
+    first.freeze({"wide"});
+    first.save_checkpoint(root);
+    Engine resumed = mode.engine(seeded<Oddities>(2));
+    resumed.load_checkpoint(root);
+    EXPECT_TRUE(near(resumed.get_parameter("wide.weight"), exact["wide.weight"], 0));
+  });
+}
+
 TEST_F(Files, CanLeaveOutFrozenWeightsButNotThoseThatHaveTrained) {
   train(engine, *model, 1);
   engine.freeze({"wide"});
