@@ -240,7 +240,7 @@ struct Normalised : nn::Module {
 TEST(SyncBatchNorm, TakesTheWorldOfItsEngine) {
   const auto model = seeded<Normalised<SyncBatchNorm>>(0);
   Engine alone = Mode().engine(model, {}, {.world = World::single_process()});
-  const at::Tensor x = Batch{.rank = rank()}.normal({4, 5, 3});
+  const at::Tensor x = Batch{.slot = rank()}.normal({4, 5, 3});
   EXPECT_TRUE(near(alone.forward([&] { return model->loss(x); }),
                    seeded<Normalised<nn::BatchNorm1d>>(0)->loss(x)));
 }
