@@ -81,7 +81,9 @@ Gatherer::~Gatherer() {
   std::erase(registry().gatherers, this);
   for (const auto& [unit, slot] : slots_) {
     sequencer_.withdraw(slot->id);
-    for (const Parameter* each : unit->parameters) registry().slots.erase(&each->storage());
+    for (const Parameter* parameter : unit->parameters) {
+      for (const c10::StorageImpl* each : parameter->storages()) registry().slots.erase(each);
+    }
   }
 }
 
@@ -234,16 +236,18 @@ void Gatherer::unpin(Unit& unit) {
 }
 
 void Gatherer::adopt(Parameter& parameter) {
-  const c10::StorageImpl* before = &parameter.storage();
-  const auto follow = c10::make_scope_exit([&] {
-    const std::unique_lock lock(registry().mutex);
-    auto entry = registry().slots.extract(before);
-    if (!entry) return;
-    entry.key() = &parameter.storage();
-    registry().slots.insert(std::move(entry));
-  });
   const auto slot = slots_.find(parameter.unit);
-  shards_.adopt(parameter, slot != slots_.end() ? slot->second->memory : at::Tensor());
+  if (slot == slots_.end()) return shards_.adopt(parameter);
+  std::unique_lock lock(registry().mutex);
+  for (const c10::StorageImpl* each : parameter.storages()) registry().slots.erase(each);
+  lock.unlock();
+  const auto list_again = c10::make_scope_exit([&] {
+    lock.lock();
+    for (const c10::StorageImpl* each : parameter.storages()) {
+      registry().slots[each] = slot->second.get();
+    }
+  });
+  shards_.adopt(parameter, slot->second->memory);
 }
 
 at::Tensor Gatherer::take_memory(const Unit& unit) {

@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "zero/intercept/intercept.h"
@@ -64,20 +65,38 @@ bool Parameter::has_moved() const {
 }
 
 void Parameter::leave_aliases() {
+  std::erase_if(followers_, [](const c10::Storage& each) { return each.use_count() == 1; });
   if (home_.storage().use_count() == 1) return;
   const c10::InferenceMode for_training(false);
   const at::Tensor next = vacant(home_.options(), absence_);
-  if (!is_vacant(storage())) {
+  if (is_vacant(storage())) {
+    followers_.push_back(home_.storage());
+  } else {
     const at::Tensor copy = flatten(home_).clone();
     occupy(*next.storage().unsafeGetStorageImpl(), storage().set_data_ptr(shared_pointer(copy, 0)));
   }
   home_ = next;
 }
 
-void Parameter::bind(const at::Tensor& memory) const {
-  occupy(storage(), shared_pointer(memory, range.begin));
+bool Parameter::has_moved_to_shards() const {
+  c10::StorageImpl* now = tensor.storage().unsafeGetStorageImpl();
+  return is_vacant(*now) ||
+         std::ranges::count(followers_, now, &c10::Storage::unsafeGetStorageImpl) > 0;
 }
 
-void Parameter::unbind() const { vacate(storage(), absence_); }
+void Parameter::bind(const at::Tensor& memory) const {
+  for (c10::StorageImpl* each : storages()) occupy(*each, shared_pointer(memory, range.begin));
+}
+
+void Parameter::unbind() const {
+  for (c10::StorageImpl* each : storages()) vacate(*each, absence_);
+}
+
+c10::SmallVector<c10::StorageImpl*, 2> Parameter::storages() const {
+  c10::SmallVector<c10::StorageImpl*, 2> all;
+  for (const c10::Storage& each : followers_) all.push_back(each.unsafeGetStorageImpl());
+  all.push_back(&storage());
+  return all;
+}
 
 }  // namespace tessera::zero

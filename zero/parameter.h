@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
 
 #include <string>
 #include <vector>
@@ -11,7 +12,8 @@
 // A parameter keeps its TensorImpl, by which models and optimizers know it, and has a StorageImpl
 // to itself. Only that storage's pointer moves, so views and saved tensors follow it. Within a unit
 // the elements lie in the order of the parameter's memory, so every memory format is kept. As in
-// LibTorch, views do not follow a `set_data`: they keep the old storage, with the old values.
+// LibTorch, views do not follow a `set_data`: they keep the old storage, with a copy of its values.
+// Where it is sharded there are none to copy, so that storage goes on following the parameter.
 namespace tessera::zero {
 
 class Unit;
@@ -34,13 +36,16 @@ class Parameter {
   /// Points it at its segment of `memory`, a whole unit, which it then keeps alive.
   void bind(const at::Tensor& memory) const;
   void unbind() const;
+  /// All that `bind` points at the unit.
+  c10::SmallVector<c10::StorageImpl*, 2> storages() const;
   c10::StorageImpl& storage() const { return *home_.storage().unsafeGetStorageImpl(); }
 
   /// Whether `set_data` or `torch::load` has given it other memory, or another view of its own.
   bool has_moved() const;
-  /// For one that has moved. If other tensors share its storage, leaves them that with a copy of
-  /// its values, and takes a new one.
+  /// For one that has moved. Takes a new storage if other tensors share its own.
   void leave_aliases();
+  /// Whether it has been moved to memory that holds no values of its own.
+  bool has_moved_to_shards() const;
   void move_back() const { tensor.set_data(home_); }
 
   std::string name;
@@ -57,6 +62,7 @@ class Parameter {
   bool is_in_order(const at::Tensor& whole) const;
 
   at::Tensor home_;
+  std::vector<c10::Storage> followers_;  ///< Earlier storages that still follow it.
   std::string absence_;
 };
 

@@ -6,7 +6,6 @@
 
 #include "offload/host/heap.h"
 #include "tessera/error.h"
-#include "zero/intercept/intercept.h"
 
 namespace tessera::zero {
 namespace {
@@ -91,7 +90,7 @@ void Shards::adopt(Parameter& parameter, const at::Tensor& whole) {
                               at::IntArrayRef(parameter.sizes), " to ", parameter.tensor.sizes(),
                               "; call Engine::destroy first, and initialize a new engine after"));
   }
-  if (is_vacant(*parameter.tensor.storage().unsafeGetStorageImpl())) {
+  if (parameter.has_moved_to_shards()) {
     parameter.move_back();
     throw UsageError("set_data gave \"" + parameter.name + "\" a view of a sharded weight, which " +
                      "holds no values at ZeRO stage 3; make a copy inside Engine::with_gathered, " +

@@ -108,6 +108,23 @@ TEST(Edits, ThatPutBackAViewOfAShardedWeightAreRefused) {
   train(engine, *model, 1);
 }
 
+TEST(Edits, BetweenForwardAndBackwardLeaveItsGraphUsable) {
+  for_each({}, [](const Mode& mode) {
+    const auto model = seeded<Mlp>(0);
+    Engine engine = mode.engine(model);
+    const at::Tensor& weight = model->layers[1]->weight;
+    const at::Tensor own = engine.get_parameter("1.weight");
+    const at::Tensor loss = engine.forward([&] { return model->loss({}); });
+    weight.set_data(at::ones(weight.sizes()));
+    engine.forward([&] { return model->loss({}); });
+    weight.set_data(own);
+    engine.backward(loss);
+    const auto plain = seeded<Mlp>(0);
+    plain->loss({}).backward();
+    EXPECT_TRUE(near(engine.get_gradient("0.weight"), plain->layers[0]->weight.grad()));
+  });
+}
+
 TEST(Edits, IncludeTransposingAndExchangingWeights) {
   const auto edit = [](Mlp& net) {
     const at::Tensor first = net.layers[0]->weight.data();
