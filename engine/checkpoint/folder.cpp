@@ -137,10 +137,9 @@ std::optional<fs::path> last_written(const fs::path& root) {
 }
 
 bool is_own_file(const fs::path& file) {
-  if (is_missing(file)) return false;
   if (file.filename() == "latest")
     return last_written(fs::absolute(file).parent_path()).has_value();
-  return (file.filename() == kManifest || sequence_of(file)) &&
+  return (file.filename() == kManifest || sequence_of(file)) && !is_missing(file) &&
          manifest_in(fs::absolute(file).parent_path());
 }
 

@@ -18,7 +18,21 @@ using offload::Range;
 /// Saves talk under a tag of their own, one for each engine, since they may run beside training.
 constexpr int kFirstSaveLane = 1000;
 
+/// By parameter, whether its unit has masters on any rank. Each rank makes its own on demand.
+std::vector<bool> with_masters(EngineCore& core) {
+  std::string own;
+  for (const zero::Parameter& parameter : core.shards->parameters()) {
+    own += parameter.unit->has_masters() ? 'y' : 'n';
+  }
+  std::vector<bool> any(own.size());
+  for (const std::string& ballot : core.sequencer().meet("the masters", own)) {
+    for (size_t i = 0; i < any.size(); ++i) any[i] = any[i] || ballot.at(i) == 'y';
+  }
+  return any;
+}
+
 void draft_parameters(Draft& draft, EngineCore& core, bool exclude_frozen) {
+  const std::vector<bool> mastered = with_masters(core);
   Json& list = draft.common["parameters"] = Json::array();
   for (const zero::Parameter& parameter : core.shards->parameters()) {
     const bool trains = parameter.tensor.requires_grad();
@@ -35,13 +49,13 @@ void draft_parameters(Draft& draft, EngineCore& core, bool exclude_frozen) {
       entry["excluded"] = true;
       continue;
     }
+    if (mastered[parameter.index] && !trains && !parameter.updated) entry["master"] = true;
     zero::Unit& unit = *parameter.unit;
     const std::string name = checkpoints::kWeights + parameter.name;
     if (!unit.has_masters()) {
       draft.add_shard(name, parameter, unit.weights());
       continue;
     }
-    if (!trains && !parameter.updated) entry["master"] = true;
     draft.add_shard(name, parameter, at::kFloat,
                     [&unit](Range part) { return unit.read_values(part, at::kCPU); });
   }

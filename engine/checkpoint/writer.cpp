@@ -120,8 +120,9 @@ void write(const Draft& draft, const Destination& to, zero::Mesh& mesh, int lane
   std::optional<RootLock> lock;
   const int64_t sequence = std::stoll(together(mesh, lane, outcome, [&]() -> std::string {
     if (!leads) return "";
-    // A lone rank's time-out may be 0.
-    lock.emplace(to.root, mesh.timeout().count() > 0 ? mesh.timeout() : WorldOptions().timeout);
+    // It gives up before the other ranks do. A lone rank's time-out may be 0.
+    lock.emplace(to.root,
+                 (mesh.timeout().count() > 0 ? mesh.timeout() : WorldOptions().timeout) / 2);
     return std::to_string(open_tag(to.root, to.tag));
   })[0]);
   try {

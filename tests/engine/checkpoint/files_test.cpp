@@ -194,6 +194,8 @@ TEST_F(Files, AreNeverReplacedByAnExport) {
     EXPECT_THAT(refusal<FileError>([&] { export_weights(root, root / name); }),
                 HasSubstr("is a part of the checkpoint"));
   }
+  on_rank_0([&] { fs::remove(root / "latest"); });
+  EXPECT_THROW(export_weights(root / "old", root / "latest"), FileError);
 }
 
 TEST_F(Files, ThatLackLatestAreNamedInTheWarning) {
