@@ -126,7 +126,7 @@ std::optional<double> momentum(const Schedule& schedule, int64_t applied, size_t
   const int64_t n = applied + schedule.head_start;
   return between(of_group(range.high, group_index), of_group(range.low, group_index),
                  cycle_height(*cycle, n)) *
-         cycle_decay(*cycle, range, n);
+         std::max(0.0, cycle_decay(*cycle, range, n));
 }
 
 }  // namespace tessera::config

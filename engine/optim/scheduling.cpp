@@ -46,8 +46,6 @@ bool refers_to(const Scheduler& scheduler, const Optimizer& optimizer) {
                 sizeof(address)) != nullptr;
 }
 
-bool is_sound(double momentum) { return momentum >= 0 && momentum < 1; }
-
 void set_rates(Optimizer& optimizer, const std::vector<std::optional<double>>& rates) {
   std::vector<OptimizerParamGroup>& groups = optimizer.param_groups();
   for (size_t group = 0; group < std::min(rates.size(), groups.size()); ++group) {
@@ -173,17 +171,17 @@ void Scheduling::require_momenta(const config::Schedule& schedule) const {
   if (!config::momentum(schedule, applied_, 0)) return;
   for (const OptimizerParamGroup& group : optimizer_.param_groups()) {
     const double momentum = momentum_of(group.options()).value_or(0);
-    if (is_sound(momentum)) continue;
+    if (momentum < 1) continue;
     throw UsageError(c10::str("the scheduler has driven the momentum of ", title_, " to ", momentum,
-                              ", which must stay below 1 and not fall below 0; bring ",
-                              "decay_mom_rate nearer to 0, or raise decay_step_size"));
+                              ", which must stay below 1; lower decay_mom_rate, or raise ",
+                              "decay_step_size"));
   }
 }
 
 void Scheduling::replace_unsound_momenta(const config::Schedule& schedule) {
   for (size_t group = 0; group < optimizer_.param_groups().size(); ++group) {
     OptimizerOptions& options = optimizer_.param_groups()[group].options();
-    if (is_sound(momentum_of(options).value_or(0))) continue;
+    if (momentum_of(options).value_or(0) < 1) continue;
     const double usual = momentum_of(optimizer_.defaults()).value_or(0);
     set_momentum(options, config::momentum(schedule, applied_, group).value_or(usual));
   }

@@ -43,7 +43,7 @@ class Scheduling {
   /// Throws unless `source` could be attached.
   static void check_bound(const SchedulerSource& source, const Optimizer& optimizer);
 
-  /// Throws if the schedule has driven a momentum out of [0, 1), and once if the user has stepped
+  /// Throws if the schedule has driven a momentum to 1, and once if the user has stepped
   /// it.
   void check();
   /// After an applied update.

@@ -49,11 +49,15 @@ void Trainer::Run::restore_hyperparameters(const Config& saved) {
   };
   restore("--learning-rate", "trainer.learning_rate", &TrainerArguments::learning_rate);
   restore("--weight-decay", "trainer.weight_decay", &TrainerArguments::weight_decay);
+  if (!settled.peak) return;
+  // Where the checkpoint has no peak, another rate is the only sign of one.
   const double rate = *arguments.learning_rate;
-  if (rate == settled.learning_rate || settled.peak.value_or(rate) == rate) return;
+  const double peak =
+      saved.get("trainer.peak", rate == settled.learning_rate ? *settled.peak : rate);
+  if (peak == *settled.peak) return;
   log(LogLevel::warning,
-      c10::str("the saved run had the rate ", rate, ", but the config's warmup_max_lr of ",
-               *settled.peak, " holds from now on; to keep the rate, give --learning-rate ", rate));
+      c10::str("the saved run's rate peaked at ", peak, ", but the config's ", *settled.peak,
+               " holds from now on; to keep it, set scheduler.params.warmup_max_lr to ", peak));
 }
 
 Config Trainer::Run::config_in_force() const {
@@ -93,6 +97,7 @@ std::filesystem::path Trainer::Run::save() {
         .set("trainer.rate_is_flag", rate_is_flag)
         .set("trainer.weight_decay", *arguments.weight_decay)
         .set("trainer.extra_steps", settled.extra_steps);
+    if (settled.peak) state.set("trainer.peak", *settled.peak);
     if (arguments.warmup_steps) state.set("trainer.warmup_steps", *arguments.warmup_steps);
   }
   std::filesystem::path path = engine->save_checkpoint(

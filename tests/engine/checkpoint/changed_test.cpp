@@ -87,7 +87,8 @@ TEST_F(AChangedRun, IsStoppedBeforeItsScheduleDrivesTheMomentumTo1) {
     EXPECT_THAT(mended.get_mom(), ElementsAre(remedy.starts_with("decay") ? 0.5 : 0.9));
   }
   Engine falling = start({cycle, "scheduler.params.decay_mom_rate=-2"});
-  EXPECT_THAT(refusal([&] { update(falling, 4); }), HasSubstr("to -0.5"));
+  update(falling, 4);
+  EXPECT_THAT(falling.get_mom(), ElementsAre(0));
   EXPECT_THAT(refusal([&] { update(engine); }), HasSubstr("to 1, which must stay below 1"));
   EXPECT_TRUE(engine.get_parameter("p0").isfinite().all().item<bool>());
   start({cycle, "optimizer={type: 'SGD'}"});

@@ -101,15 +101,16 @@ TEST_F(AResumedSchedule, GoesToTheFullRateIfItsWarmUpIsCalledOff) {
 }
 
 TEST_F(AResumedSchedule, WarnsOfAPeakThatReplacesTheSavedRate) {
-  const auto at_rate = [](double rate) {
+  const auto with = [](double rate, double peak) {
     Config config = Config::from_string(kDecaying);
-    config.set("optimizer.params.lr", rate).set("scheduler.params.warmup_max_lr", rate);
+    config.set("optimizer.params.lr", rate).set("scheduler.params.warmup_max_lr", peak);
     return TrainerArguments{.config = config};
   };
-  for (const int64_t stop_after : {2, 3}) rates(at_rate(0.01), stop_after);
+  rates(with(0.001, 0.002), 2);
+  rates(with(0.003, 0.002), 3);
   EXPECT_THAT(log.text, Not(HasSubstr("holds from now on")));
-  rates(at_rate(0.02));
-  EXPECT_THAT(log.text, HasSubstr("give --learning-rate 0.01"));
+  rates(with(0.001, 0.02));
+  EXPECT_THAT(log.text, HasSubstr("warmup_max_lr to 0.002"));
 }
 
 TEST_F(AResumedSchedule, KeepsItsLengthIfTheProgramChangedTheBatch) {
