@@ -22,6 +22,6 @@ foreach(case TwoHosts TwoContainers Torchrun Mpirun MpiApplication)
 endforeach()
 
 # Open MPI has no frame pointers and unloads its modules, so only whole stacks tell its leaks apart.
-set(_leaks "suppressions='${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp'")
+set(_leaks "suppressions='${PROJECT_SOURCE_DIR}/tests/leaks.supp'")
 set_property(TEST clusters_MpiApplication PROPERTY ENVIRONMENT
              "LSAN_OPTIONS=${_leaks} fast_unwind_on_malloc=0 malloc_context_size=40")
