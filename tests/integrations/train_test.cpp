@@ -277,6 +277,8 @@ TEST_F(Train, NeverReplacesAnExportWithTheWeightsOfAnOlderCheckpoint) {
   };
   const std::string finished = exported_after("5");
   EXPECT_TRUE(exported_after("1") == finished);
+  std::filesystem::remove(path("out/checkpoints/latest"));
+  EXPECT_TRUE(exported_after("1") == finished);
   EXPECT_THAT(column("step"), ElementsAre(1, 2, 3, 4, 5));
 }
 
