@@ -74,9 +74,8 @@ std::shared_ptr<const uint32_t> map_tokens(const files::InputFile& file) {
 /// False if touching these tokens would raise SIGBUS. Kernels before 5.14 cannot tell.
 bool can_page_in(std::span<const uint32_t> tokens) {
   constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older headers lack.
-  static const auto page_bytes = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
   const std::span bytes = std::as_bytes(tokens);
-  const size_t into_page = reinterpret_cast<uintptr_t>(bytes.data()) % page_bytes;
+  const size_t into_page = reinterpret_cast<uintptr_t>(bytes.data()) % getpagesize();
   void* page = const_cast<std::byte*>(bytes.data()) - into_page;
   return madvise(page, into_page + bytes.size(), kPopulateRead) == 0 || errno != EFAULT;
 }
