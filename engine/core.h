@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/checkpoint/lineage.h"
 #include "engine/config/resolve.h"
 #include "engine/freezer.h"
 #include "engine/inventory.h"
@@ -101,6 +102,7 @@ struct EngineCore {
 
   std::map<std::string, Stateful> statefuls;
   std::map<std::string, std::weak_ptr<Averages>> averages;
+  checkpoints::Lineage lineage;
   std::future<void> saving;
 
   Counters counters;

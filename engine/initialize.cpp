@@ -1,4 +1,3 @@
-#include <ATen/DeviceAccelerator.h>
 #include <malloc.h>
 #include <torch/nn/module.h>
 
@@ -8,6 +7,7 @@
 #include "engine/agreement.h"
 #include "engine/buffers.h"
 #include "engine/core.h"
+#include "engine/devices.h"
 #include "engine/memory_check.h"
 #include "engine/modules/recipes.h"
 #include "engine/planning.h"
@@ -17,36 +17,6 @@
 
 namespace tessera {
 namespace {
-
-/// What is certain before the optimizers exist. They are counted once they do.
-std::vector<Outlook> first_outlooks(const EngineCore& core,
-                                    std::span<const optim::Recipe> recipes) {
-  std::vector<Outlook> outlooks(core.inventory->parameters().size());
-  for (const optim::Recipe& recipe : recipes) {
-    const auto& configured = recipe.settings.optimizer;
-    const auto* rule = configured ? std::get_if<kernels::Rule>(&configured->algorithm) : nullptr;
-    for (const size_t index : recipe.members) {
-      outlooks[index].trains = core.inventory->parameters()[index].tensor.requires_grad();
-      outlooks[index].state_arrays = rule != nullptr ? kernels::state_arrays(*rule) : 0;
-    }
-  }
-  return outlooks;
-}
-
-std::vector<Outlook> last_outlooks(EngineCore& core) {
-  std::vector<Outlook> outlooks;
-  for (const zero::Parameter& parameter : core.shards->parameters()) {
-    Outlook& outlook = outlooks.emplace_back(Outlook{.needs_weights = false});
-    const std::optional<optim::Seat>& seat = core.optimizers->seat(parameter.index);
-    if (!seat) continue;
-    optim::Managed& managed = core.optimizers->all()[seat->optimizer];
-    outlook.trains =
-        parameter.tensor.requires_grad() || core.freezer->thaws().contains(parameter.index);
-    outlook.opaque = managed.opaque() != nullptr;
-    outlook.state_arrays = outlook.opaque ? 1 : kernels::state_arrays(managed.rule(seat->group));
-  }
-  return outlooks;
-}
 
 config::ModelSize size_of(const Inventory& inventory, std::span<const Outlook> outlooks) {
   config::ModelSize size;
@@ -155,9 +125,7 @@ WeightSink weight_observer(EngineCore& core, const WeightSink& sink) {
 }
 
 void assemble(EngineCore& core, const Config& config, const EngineOptions& options, Undo& undo) {
-  const at::Device device = choose_device(options.device, core.ranks.local_rank());
-  // So that the user's own torch::kCUDA means this rank's GPU.
-  if (device.is_cuda()) at::accelerator::setDeviceIndex(device.index());
+  const at::Device device = claim_device(options.device, core.ranks, core.log);
   const std::vector<optim::Recipe> recipes = examine(core, config, options, device);
   const config::Settings& settings = core.settings();
   const Inventory& inventory = *core.inventory;
@@ -177,7 +145,7 @@ void assemble(EngineCore& core, const Config& config, const EngineOptions& optio
     core.trained_at_first.push_back(each.tensor.requires_grad());
   }
 
-  const std::vector<Outlook> outlooks = first_outlooks(core, recipes);
+  const std::vector<Outlook> outlooks = first_outlooks(inventory, recipes);
   core.reporter.note_plan(size_of(inventory, outlooks), device, host_bytes_of(inventory));
   std::vector<bool> trains(outlooks.size());
   for (size_t i = 0; i < trains.size(); ++i) trains[i] = outlooks[i].trains;
@@ -208,8 +176,8 @@ void assemble(EngineCore& core, const Config& config, const EngineOptions& optio
       core.optimizers.emplace(recipes, inventory, *core.shards, core.log);
   optimizers.compare(core.sequencer().meet("the hyperparameters", optimizers.ballot()));
   malloc_trim(0);  // The model's first copy may lie in the heap, which would keep it.
-  check_memory(settings, plan, core.store->options(), units, last_outlooks(core),
-               core.ranks.local_size(), 0);
+  check_memory(settings, plan, core.store->options(), units,
+               last_outlooks(*core.shards, optimizers, *core.freezer), core.ranks.local_size(), 0);
   core.hooks.emplace(
       core.shards->parameters(),
       [&optimizers](const zero::Parameter& each) {

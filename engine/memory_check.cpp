@@ -83,6 +83,35 @@ void require_room(const std::string& where, int64_t each, int ranks, int64_t ava
 
 }  // namespace
 
+std::vector<Outlook> first_outlooks(const Inventory& inventory,
+                                    std::span<const optim::Recipe> recipes) {
+  std::vector<Outlook> outlooks(inventory.parameters().size());
+  for (const optim::Recipe& recipe : recipes) {
+    const auto& configured = recipe.settings.optimizer;
+    const auto* rule = configured ? std::get_if<kernels::Rule>(&configured->algorithm) : nullptr;
+    for (const size_t index : recipe.members) {
+      outlooks[index].trains = inventory.parameters()[index].tensor.requires_grad();
+      outlooks[index].state_arrays = rule != nullptr ? kernels::state_arrays(*rule) : 0;
+    }
+  }
+  return outlooks;
+}
+
+std::vector<Outlook> last_outlooks(zero::Shards& shards, optim::Optimizers& optimizers,
+                                   const Freezer& freezer) {
+  std::vector<Outlook> outlooks;
+  for (const zero::Parameter& parameter : shards.parameters()) {
+    Outlook& outlook = outlooks.emplace_back(Outlook{.needs_weights = false});
+    const std::optional<optim::Seat>& seat = optimizers.seat(parameter.index);
+    if (!seat) continue;
+    optim::Managed& managed = optimizers.all()[seat->optimizer];
+    outlook.trains = parameter.tensor.requires_grad() || freezer.thaws().contains(parameter.index);
+    outlook.opaque = managed.opaque() != nullptr;
+    outlook.state_arrays = outlook.opaque ? 1 : kernels::state_arrays(managed.rule(seat->group));
+  }
+  return outlooks;
+}
+
 void check_memory(const config::Settings& settings, const zero::Plan& plan,
                   const offload::StoreOptions& store, std::span<const zero::PlannedUnit> units,
                   std::span<const Outlook> outlooks, int local_ranks, int64_t host_bytes_freed) {

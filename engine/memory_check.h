@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "engine/config/settings.h"
+#include "engine/freezer.h"
+#include "engine/optim/optimizers.h"
 #include "zero/shards.h"
 
 namespace tessera {
@@ -15,6 +17,12 @@ struct Outlook {
   int state_arrays = 0;
   bool opaque = false;
 };
+
+/// What is certain before the optimizers exist. They are counted once they do.
+std::vector<Outlook> first_outlooks(const Inventory& inventory,
+                                    std::span<const optim::Recipe> recipes);
+std::vector<Outlook> last_outlooks(zero::Shards& shards, optim::Optimizers& optimizers,
+                                   const Freezer& freezer);
 
 /// Throws `UsageError`, with the numbers, if the units cannot fit the host's memory, the device's
 /// or the disk. `local_ranks` share the host and its disks. Activations are not counted.

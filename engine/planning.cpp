@@ -1,7 +1,5 @@
 #include "engine/planning.h"
 
-#include <torch/cuda.h>
-
 #include <algorithm>
 
 #include "engine/modules/recipes.h"
@@ -61,22 +59,6 @@ void plan_gathering(const config::ZeroSettings& zero, zero::Plan& plan) {
 at::ScalarType scalar_type(config::Dtype dtype) {
   if (dtype == config::Dtype::fp32) return at::kFloat;
   return dtype == config::Dtype::bf16 ? at::kBFloat16 : at::kHalf;
-}
-
-at::Device choose_device(const std::optional<at::Device>& chosen, int local_rank) {
-  if (chosen && chosen->is_cpu()) return at::kCPU;
-  if (chosen && !chosen->is_cuda()) {
-    return chosen->has_index() ? *chosen : at::Device(chosen->type(), 0);
-  }
-  const int gpus = static_cast<unsigned char>(torch::cuda::device_count());
-  if (!chosen && gpus == 0) return at::kCPU;
-  // A launcher may show each rank only its own GPU.
-  const int index = chosen && chosen->has_index() ? chosen->index() : gpus == 1 ? 0 : local_rank;
-  if (index >= gpus) {
-    throw UsageError(c10::str("local rank ", local_rank, " needs GPU ", index, " and sees ", gpus,
-                              "; start at most one rank per GPU, or set EngineOptions::device"));
-  }
-  return {at::kCUDA, static_cast<at::DeviceIndex>(index)};
 }
 
 std::vector<zero::ParameterSpec> specify(const config::Settings& settings,

@@ -12,9 +12,6 @@ namespace tessera {
 
 at::ScalarType scalar_type(config::Dtype dtype);
 
-/// The GPU of the local rank, or else the CPU, unless the user has chosen.
-at::Device choose_device(const std::optional<at::Device>& chosen, int local_rank);
-
 /// `trains` says of each parameter whether it is expected to.
 std::vector<zero::ParameterSpec> specify(const config::Settings& settings,
                                          const Inventory& inventory,

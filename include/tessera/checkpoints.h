@@ -26,7 +26,8 @@ struct SaveOptions {
   bool save_latest = true;
   /// Leaves out the parameters that are frozen and that this run has never updated.
   bool exclude_frozen_parameters = false;
-  /// Then removes all but this many of the checkpoints that were saved as the latest. 0 keeps all.
+  /// Then removes all but this many of the checkpoints that this run saved as the latest, those
+  /// from before a resume included. 0 keeps all.
   int keep_last = 0;
   /// Returns once this rank's share is copied in memory. A failure is thrown by a later `step`, or
   /// by `wait_for_checkpoint`, a save, a load or `destroy`.

@@ -111,8 +111,8 @@ class TESSERA_API Engine {
   /// The model stays usable, except for weights sharded at stage 3: see `destroy`.
   ~Engine();
 
-  /// Returns `fn(inputs...)`, run under the config's autocast with tensor inputs on the device.
-  /// Collective at stage 3, in evaluation too.
+  /// Returns `fn(inputs...)`, run with tensor inputs on the device, under the caller's autocast or
+  /// else the config's. Collective at stage 3, in evaluation too.
   template <class Fn, class... Inputs>
   auto forward(Fn&& fn, Inputs&&... inputs) {
     std::tuple<decltype(prepare(std::forward<Inputs>(inputs)))...> ready(
@@ -173,18 +173,23 @@ class TESSERA_API Engine {
   /// Collective. The parameter's optimizer state under LibTorch's names, such as "exp_avg" and
   /// "step", on the host. Empty before its first update.
   StateDict get_optimizer_state(const std::string& name);
+  /// Collective. The parameters that fit `patterns` start again as before their first update.
+  void reset_optimizer_state(const std::vector<std::string>& patterns);
+  /// Collective. Gives the parameters that fit `patterns` rank 0's entries of `state`, named as by
+  /// `get_optimizer_state`. Each has the parameter's shape, or is one number for all its elements.
+  void set_optimizer_state(const std::vector<std::string>& patterns, const StateDict& state);
   /// Collective. Runs `fn` with the parameters that fit `patterns` whole, at any stage. Rank 0's
   /// edits to them persist on every rank.
   void with_gathered(const std::vector<std::string>& patterns, const std::function<void()>& fn);
 
   /// Collective. Saves all that training needs to go on, and returns the checkpoint's folder.
-  /// `folder` must be the same one on every rank, and this engine's alone.
+  /// `folder` must be the same one on every rank. What another run wrote there is never removed.
   std::filesystem::path save_checkpoint(const std::filesystem::path& folder,
                                         const SaveOptions& options = {});
   /// Waits until an asynchronous save is published, and throws if it failed.
   void wait_for_checkpoint();
-  /// Collective. Loads on any ranks, stage, offload and precision. Without a tag and a `latest`, it
-  /// warns and returns nothing. If it throws `FileError`, the engine is as it was.
+  /// Collective. Loads on any ranks, stage, offload and precision. It returns nothing only if the
+  /// folder has no checkpoint. If it throws `FileError`, the engine is as it was.
   std::optional<LoadReport> load_checkpoint(const std::filesystem::path& folder,
                                             const LoadOptions& options = {});
   /// Makes later saves and loads carry `state` under this name.

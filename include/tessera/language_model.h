@@ -68,7 +68,7 @@ TESSERA_API std::shared_ptr<LanguageModel> from_model_config(const Config& confi
                                                              const PretrainedOptions& options = {});
 
 struct SavePretrainedOptions {
-  /// Float, Half or BFloat16. By default the engine's.
+  /// Float, Half or BFloat16. By default the engine's, but Float where adapters are merged.
   std::optional<at::ScalarType> dtype = {};
 };
 

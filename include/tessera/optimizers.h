@@ -87,6 +87,13 @@ class TESSERA_API HasWeightDecay {
   virtual void set_weight_decay(double weight_decay) = 0;
 };
 
+/// Add this base to an optimizer of your own if its update of each tensor depends on no other
+/// tensor. Its tensors are then spread over the ranks, instead of being stepped all together.
+class TESSERA_API PerTensorOptimizer {
+ public:
+  virtual ~PerTensorOptimizer() = default;
+};
+
 /// Makes `name` a valid `optimizer.type` in this process. `params` is that section's "params".
 TESSERA_API void register_optimizer(
     const std::string& name,

@@ -42,8 +42,8 @@ class Task {
   using Indices = std::vector<size_t>;
 
   /// Takes a LibTorch dataset that has a size. Where its examples are tensors, `score` gets them
-  /// stacked, as (data, target) or as one `Example`: on the engine's device, and in its dtype if
-  /// they are floating-point. A batch of another type comes as it is.
+  /// stacked, as (data, target) or as one `Example`: on the engine's device, with floating-point
+  /// data in its dtype and floating-point targets in fp32. A batch of another type comes as it is.
   template <class Dataset, class Fn>
   requires(!std::integral<Dataset>) Task(Dataset dataset, Fn score) {
     const std::optional<size_t> size = dataset.size();
@@ -70,13 +70,16 @@ class Task {
   template <class Fn, class Batch>
   // NOLINTNEXTLINE(performance-unnecessary-value-param): some kinds of batch are moved on.
   static Score run_on(Engine& engine, Fn& fn, Batch batch) {
-    const auto cast = [&](const at::Tensor& tensor) {
-      return tensor.defined() && tensor.is_floating_point() ? tensor.to(engine.dtype()) : tensor;
+    const auto cast = [](const at::Tensor& tensor, at::ScalarType dtype) {
+      return tensor.defined() && tensor.is_floating_point() ? tensor.to(dtype) : tensor;
     };
     if constexpr (requires { batch.front().data.is_floating_point(); }) {
       return run_on_list(engine, fn, std::move(batch));
-    } else if constexpr (requires { cast(batch.data), cast(batch.target); }) {
-      const auto call = [&](const at::Tensor& data, const at::Tensor& target) {
+    } else if constexpr (requires { cast(batch.data, {}), cast(batch.target, {}); }) {
+      // Not an input of `forward`, which may round those to 16 bits.
+      at::Tensor target = cast(batch.target, at::kFloat);
+      if (target.defined()) target = target.to(engine.device());
+      const auto call = [&](const at::Tensor& data) {
         if constexpr (std::is_invocable_v<Fn&, at::Tensor&, at::Tensor&>) {
           return fn(batch.data = data, batch.target = target);
         } else {
@@ -85,9 +88,9 @@ class Task {
           return fn(batch);
         }
       };
-      return Score{engine.forward(call, cast(batch.data), cast(batch.target))};
+      return Score{engine.forward(call, cast(batch.data, engine.dtype()))};
     } else if constexpr (std::is_convertible_v<Batch&, const at::Tensor&>) {
-      return Score{engine.forward(fn, cast(batch))};
+      return Score{engine.forward(fn, cast(batch, engine.dtype()))};
     } else {
       return Score{engine.forward(fn, batch)};
     }

@@ -62,6 +62,9 @@ struct TESSERA_API TrainerArguments {
   int64_t keep_last = 0;
   /// Goes on from the latest checkpoint in `output`, if there is one.
   bool resume = false;
+
+  /// Has LibTorch use only kernels that give the same bits in every run, which on a GPU are slower.
+  bool deterministic = false;
 };
 
 }  // namespace tessera
