@@ -19,6 +19,22 @@ function(libtorch_always_linked result)
   set(${result} "-Wl,--push-state,--no-as-needed \"${libraries}\" -Wl,--pop-state" PARENT_SCOPE)
 endfunction()
 
+# The folders in which a CUDA build has its runtime, relative to its lib/: those of a zip or conda,
+# and of the wheels for CUDA 13 and 12.
+set(LibTorch_CUDART_FOLDERS . ../../nvidia/cu13/lib ../../nvidia/cuda_runtime/lib)
+
+# The path of the shared CUDA runtime of version `major` that LibTorch brings, or else nothing.
+function(libtorch_find_cudart result major)
+  file(REAL_PATH "${LibTorch_LIBRARY_DIR}" libraries)
+  set(${result} "" PARENT_SCOPE)
+  foreach(folder IN LISTS LibTorch_CUDART_FOLDERS)
+    get_filename_component(path "${libraries}/${folder}/libcudart.so.${major}" ABSOLUTE)
+    if(EXISTS "${path}")
+      set(${result} "${path}" PARENT_SCOPE)
+    endif()
+  endforeach()
+endfunction()
+
 # Two LibTorches in one program would mix the headers of one with the code of the other.
 function(libtorch_refuse_a_second)
   if(NOT EXISTS "${TORCH_LIBRARY}" OR NOT LibTorch_LIBRARY)

@@ -48,8 +48,14 @@ endif()
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-# A private runtime: it needs no driver to load, and need not be the version that LibTorch brings.
-set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+
+# The kernels share LibTorch's runtime. Only an nvcc of another major version needs its own.
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+libtorch_find_cudart(TESSERA_SHARED_CUDART ${CUDAToolkit_VERSION_MAJOR})
+add_library(tessera_cudart INTERFACE IMPORTED GLOBAL)
+target_include_directories(tessera_cudart INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(tessera_cudart INTERFACE
+                      "$<IF:$<BOOL:${TESSERA_SHARED_CUDART}>,${TESSERA_SHARED_CUDART},CUDA::cudart_static>")
 
 add_library(LibTorch::c10_cuda INTERFACE IMPORTED GLOBAL)
 target_include_directories(LibTorch::c10_cuda INTERFACE ${CUDAToolkit_INCLUDE_DIRS})

@@ -12,6 +12,11 @@ file(RELATIVE_PATH TESSERA_BIN_TO_PRIVATE "${CMAKE_INSTALL_FULL_BINDIR}"
 function(tessera_search_at_run_time target private_dir)
   set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH "$ORIGIN/${private_dir}/libtorch"
                "${LibTorch_LIBRARY_DIR}" "$ORIGIN/${private_dir}")
+  if(TESSERA_SHARED_CUDART)
+    list(TRANSFORM LibTorch_CUDART_FOLDERS PREPEND "$ORIGIN/${private_dir}/libtorch/"
+         OUTPUT_VARIABLE folders)
+    set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH ${folders})
+  endif()
   # In the build tree too, or CMake pads the path with empty entries: the working directory.
   set_target_properties(${target} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON
                                              BUILD_WITH_INSTALL_RPATH ON)
@@ -29,6 +34,9 @@ set(TESSERA_NEEDS "LibTorch ${LibTorch_VERSION}")
 if(TESSERA_HAVE_CUDA)
   list(APPEND TESSERA_TORCH_LIBRARIES torch_cuda c10_cuda)
   set(TESSERA_NEEDS "a CUDA build of LibTorch ${LibTorch_VERSION}")
+endif()
+if(TESSERA_SHARED_CUDART)
+  set(TESSERA_CUDART_MAJOR ${CUDAToolkit_VERSION_MAJOR})
 endif()
 list(JOIN TESSERA_TORCH_LIBRARIES " " TESSERA_TORCH_LIBRARIES)
 

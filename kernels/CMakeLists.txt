@@ -10,7 +10,7 @@ target_compile_options(tessera_kernels PRIVATE ${OpenMP_CXX_FLAGS} -ffp-contract
 if(TESSERA_HAVE_CUDA)
   tessera_target(tessera_cuda LAYER SOURCES cuda/*.cpp cuda/*.cu LINK tessera_kernels)
   target_compile_definitions(tessera_cuda INTERFACE TESSERA_CUDA)
-  target_link_libraries(tessera_cuda PRIVATE CUDA::cudart_static)
+  target_link_libraries(tessera_cuda PRIVATE tessera_cudart)
   set(_nvcc_flags -fmad=false --expt-relaxed-constexpr
                   $<$<BOOL:${TESSERA_WERROR}>:--Werror=all-warnings>)
   target_compile_options(tessera_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${_nvcc_flags}>")

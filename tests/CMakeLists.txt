@@ -17,7 +17,7 @@ function(tessera_test name)
 endfunction()
 
 foreach(folder support kernels host config files modules zero engine models monitor integrations
-               tune clusters package multi_gpu fuzz docs layers)
+               tune clusters package multi_gpu cuda_mock fuzz docs layers)
   add_subdirectory(${folder})
 endforeach()
 

@@ -65,8 +65,14 @@ __global__ void __launch_bounds__(kBlockThreads)
   pass({table.uploaded != nullptr ? table.uploaded : table.carried, table.jobs}, GpuBlock());
 }
 
+/// The runtime is LibTorch's too, which would report a failure as that of its own next kernel.
+bool succeeded(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status == cudaSuccess;
+}
+
 void check(cudaError_t status, const char* operation) {
-  if (status == cudaSuccess) return;
+  if (succeeded(status)) return;
   throw Error(std::string(operation) + ": CUDA could not start the kernel (" +
               cudaGetErrorString(status) +
               "). Earlier work may be the cause; CUDA_LAUNCH_BLOCKING=1 shows which.");
@@ -91,7 +97,7 @@ void launch(const char* operation, const Table& table, Pass pass, const Context&
 
 bool can_run() {
   cudaFuncAttributes attributes;
-  return cudaFuncGetAttributes(&attributes, run_pass<WeightedSumPass>) == cudaSuccess;
+  return succeeded(cudaFuncGetAttributes(&attributes, run_pass<WeightedSumPass>));
 }
 
 void update(std::span<const UpdateJob> jobs, const Context& context) {

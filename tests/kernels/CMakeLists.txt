@@ -7,7 +7,7 @@ tessera_test(kernels_test SOURCES backends.cpp sums_test.cpp update_test.cpp
              LINK kernels_reference tessera_kernels hwy::hwy)
 if(TESSERA_HAVE_CUDA)
   target_sources(kernels_test PRIVATE cuda_backends.cpp cuda_test.cpp)
-  target_link_libraries(kernels_test PRIVATE tessera_cuda CUDA::cudart_static)
+  target_link_libraries(kernels_test PRIVATE tessera_cuda tessera_cudart)
   # The simulated grid computes as a GPU does, and like one it stops at a misaligned vector.
   target_compile_options(kernels_test PRIVATE -ffp-contract=off -fsanitize=alignment
                                               -fsanitize-undefined-trap-on-error)

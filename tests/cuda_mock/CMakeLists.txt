@@ -1,0 +1,21 @@
+# The mock follows the interface of CUDA 13, and can stand in only for a shared runtime.
+find_path(LibTorch_NCCL_INCLUDE_DIR nccl.h
+          HINTS "${LibTorch_LIBRARY_DIR}/../../nvidia/nccl/include" ${CUDAToolkit_INCLUDE_DIRS})
+if(NOT TESSERA_SHARED_CUDART OR NOT CUDAToolkit_VERSION_MAJOR EQUAL 13
+   OR NOT LibTorch_NCCL_INCLUDE_DIR)
+  message(STATUS "tessera: no mock of CUDA, which takes nvcc, nccl.h and LibTorch for CUDA 13")
+  return()
+endif()
+
+file(GLOB _sources CONFIGURE_DEPENDS *.cpp)
+add_library(cuda_mock SHARED ${_sources})
+target_include_directories(cuda_mock SYSTEM PUBLIC "${LibTorch_NCCL_INCLUDE_DIR}"
+                                                   ${CUDAToolkit_INCLUDE_DIRS})
+target_compile_options(cuda_mock PRIVATE -O2)
+# In a folder of its own, where only `run` makes a program look.
+set_target_properties(cuda_mock PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                      CXX_VISIBILITY_PRESET default
+                      LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/cuda_mock")
+add_custom_command(TARGET cuda_mock POST_BUILD
+                   COMMAND "${CMAKE_COMMAND}" -E create_symlink libcuda.so.1
+                           "$<TARGET_FILE_DIR:cuda_mock>/libnvidia-ml.so.1" VERBATIM)
