@@ -55,6 +55,18 @@ class Pieces {
   int64_t numel_ = 0;
 };
 
+template <class Sum>
+void sum_pieces(std::span<const NormJob> jobs, std::span<Sum> sums, int threads,
+                Sum (*sum_of)(const NormJob&, int64_t, int64_t)) {
+  const Pieces pieces(jobs);
+  std::vector<Sum> partial(pieces.size());
+  pieces.run(threads, [&](const Pieces::Piece& piece, size_t index) {
+    partial[index] = sum_of(jobs[piece.job], piece.begin, piece.end);
+  });
+  std::fill_n(sums.begin(), jobs.size(), Sum{});
+  for (size_t i = 0; i < pieces.size(); ++i) sums[pieces[i].job] += partial[i];
+}
+
 }  // namespace
 
 void update(std::span<const UpdateJob> jobs, int threads) {
@@ -67,13 +79,11 @@ void update(std::span<const UpdateJob> jobs, int threads) {
 }
 
 void sum_squares(std::span<const NormJob> jobs, std::span<double> sums, int threads) {
-  const Pieces pieces(jobs);
-  std::vector<double> partial(pieces.size());
-  pieces.run(threads, [&](const Pieces::Piece& piece, size_t index) {
-    partial[index] = simd::sum_squares(jobs[piece.job], piece.begin, piece.end);
-  });
-  std::fill_n(sums.begin(), jobs.size(), 0.0);
-  for (size_t i = 0; i < pieces.size(); ++i) sums[pieces[i].job] += partial[i];
+  sum_pieces(jobs, sums, threads, &simd::sum_squares);
+}
+
+void checksum(std::span<const NormJob> jobs, std::span<uint32_t> sums, int threads) {
+  sum_pieces(jobs, sums, threads, &simd::checksum);
 }
 
 void weighted_sum(std::span<const SumJob> jobs, int threads) {

@@ -46,6 +46,9 @@ struct NormJob {
 /// Writes each job's sum of squares. A sum is finite exactly if all its values are.
 void sum_squares(std::span<const NormJob> jobs, std::span<double> sums, int threads);
 
+/// Writes each job's sum of `checksum_term` over the bits of its elements, modulo 2^32.
+void checksum(std::span<const NormJob> jobs, std::span<uint32_t> sums, int threads);
+
 struct Term {
   Input values;
   float factor = 1;

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <variant>
 
+#include "kernels/checksum.h"
 #include "kernels/copy.h"
 
 // Vectors of run-time length have no operators and fit in no array. NEON serves those CPUs.
@@ -185,6 +186,37 @@ void weighted_sum_range(const SumJob& shared, int64_t at, int64_t end) {
   for (; at < end; ++at) sum_at(Tail(), job, at);
 }
 
+/// `checksum_term` in every lane. It waits for memory, so it asks for that a page ahead.
+template <class Bits>
+uint32_t checksum_of(const Bits* values, int64_t at, int64_t end) {
+  constexpr int64_t kAhead = 4096 / sizeof(Bits);
+  const hn::ScalableTag<uint32_t> d;
+  auto sums = hn::Zero(d);
+  auto places = hn::Iota(d, static_cast<uint32_t>(at)) * hn::Set(d, kChecksumStride);
+  for (; at + kLanes <= end; at += kLanes) {
+    hwy::Prefetch(values + at + kAhead);
+    const auto bits = hn::LoadU(hn::Rebind<Bits, decltype(d)>(), values + at);
+    auto term = places;
+    if constexpr (sizeof(Bits) == sizeof(uint32_t)) {
+      term = term + bits;
+    } else {
+      term = term + hn::PromoteTo(d, bits);
+    }
+    term = (term ^ hn::ShiftRight<16>(term)) * hn::Set(d, kChecksumFactor);
+    sums = sums + (term ^ hn::ShiftRight<15>(term));
+    places = places + hn::Set(d, static_cast<uint32_t>(kLanes * kChecksumStride));
+  }
+  uint32_t sum = hn::GetLane(hn::SumOfLanes(d, sums));
+  for (; at < end; ++at) sum += checksum_term(values[at], static_cast<uint32_t>(at));
+  return sum;
+}
+
+uint32_t checksum_range(Input values, int64_t at, int64_t end) {
+  return values.dtype == Dtype::fp32
+             ? checksum_of(static_cast<const uint32_t*>(values.data), at, end)
+             : checksum_of(static_cast<const uint16_t*>(values.data), at, end);
+}
+
 void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes) {
   int64_t at = 0;
   if (bytes >= kLeastStreamedBytes) {
@@ -210,6 +242,7 @@ namespace tessera::kernels::simd {
 
 HWY_EXPORT(update_range);
 HWY_EXPORT(sum_squares_range);
+HWY_EXPORT(checksum_range);
 HWY_EXPORT(weighted_sum_range);
 HWY_EXPORT(stream_bytes);
 
@@ -219,6 +252,10 @@ void update(const PreparedUpdate& job, int64_t begin, int64_t end) {
 
 double sum_squares(const NormJob& job, int64_t begin, int64_t end) {
   return HWY_DYNAMIC_DISPATCH(sum_squares_range)(job.values, begin, end);
+}
+
+uint32_t checksum(const NormJob& job, int64_t begin, int64_t end) {
+  return HWY_DYNAMIC_DISPATCH(checksum_range)(job.values, begin, end);
 }
 
 void weighted_sum(const SumJob& job, int64_t begin, int64_t end) {

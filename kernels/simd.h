@@ -10,6 +10,7 @@ namespace tessera::kernels::simd {
 
 void update(const PreparedUpdate& job, int64_t begin, int64_t end);
 double sum_squares(const NormJob& job, int64_t begin, int64_t end);
+uint32_t checksum(const NormJob& job, int64_t begin, int64_t end);
 void weighted_sum(const SumJob& job, int64_t begin, int64_t end);
 
 }  // namespace tessera::kernels::simd

@@ -2,14 +2,18 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
 
 #include <array>
 #include <variant>
 
+#include "kernels/checksum.h"
 #include "kernels/prepared.h"
+#include "offload/range.h"
 
 namespace tessera::offload::aten {
 namespace {
@@ -67,6 +71,20 @@ void sum_one(const TensorSum& job) {
   }
 }
 
+/// `kernels::checksum_term` of each of `values`, in int32, which wraps as uint32 does.
+at::Tensor checksum_terms(const at::Tensor& values, int64_t first_index) {
+  const auto fold = [](const at::Tensor& bits, int by) {
+    return bits ^ bits.bitwise_right_shift(by).bitwise_and_((1 << (32 - by)) - 1);
+  };
+  const at::Tensor bits = values.scalar_type() == at::kFloat
+                              ? values.view(at::kInt)
+                              : values.view(at::kShort).to(at::kInt).bitwise_and_(0xffff);
+  const at::Tensor places = at::arange(values.numel(), bits.options())
+                                .add_(static_cast<int32_t>(first_index))
+                                .mul_(static_cast<int32_t>(kernels::kChecksumStride));
+  return fold(fold(places.add_(bits), 16).mul_(static_cast<int32_t>(kernels::kChecksumFactor)), 15);
+}
+
 }  // namespace
 
 void update(std::span<const TensorUpdate> jobs) {
@@ -90,6 +108,20 @@ at::Tensor sum_squares(std::span<const at::Tensor> values) {
   for (int64_t i = 0; i < count; ++i) {
     const at::Tensor wide = values[i].to(at::kDouble);
     sums[i].copy_((wide * wide).sum());
+  }
+  return sums;
+}
+
+at::Tensor checksum(std::span<const at::Tensor> values) {
+  constexpr int64_t kChunkNumel = 1 << 22;  // A job may be the largest tensor of the model.
+  const Unrecorded unrecorded;
+  const auto count = static_cast<int64_t>(values.size());
+  at::Tensor sums = at::zeros({count}, values.front().options().dtype(at::kInt));
+  for (int64_t i = 0; i < count; ++i) {
+    const at::Tensor flat = values[i].view(-1);
+    for (const Range& part : Range{0, flat.numel()}.chunks(kChunkNumel)) {
+      sums[i].add_(checksum_terms(flat.slice(0, part.begin, part.end), part.begin).sum(at::kInt));
+    }
   }
   return sums;
 }

@@ -15,5 +15,6 @@ void weighted_sum(std::span<const TensorSum> jobs);
 
 /// `values` is not empty.
 at::Tensor sum_squares(std::span<const at::Tensor> values);
+at::Tensor checksum(std::span<const at::Tensor> values);
 
 }  // namespace tessera::offload::aten

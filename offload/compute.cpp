@@ -114,6 +114,15 @@ kernels::SumJob sum_job(const TensorSum& job, Operands& operands,
   return {out, std::span(terms).last(job.terms.size()), numel};
 }
 
+std::vector<kernels::NormJob> norm_jobs(std::span<const at::Tensor> values, Operands& operands) {
+  std::vector<kernels::NormJob> table;
+  table.reserve(values.size());
+  for (const at::Tensor& tensor : values) {
+    table.push_back({operands.input("a value", tensor, tensor.numel()), tensor.numel()});
+  }
+  return table;
+}
+
 #ifdef TESSERA_CUDA
 /// Calls launch(context) for the current stream of `device`, if our CUDA kernels can run there.
 template <class Launch>
@@ -177,12 +186,7 @@ void weighted_sum(std::span<const TensorSum> jobs, int threads) {
 
 at::Tensor sum_squares(std::span<const at::Tensor> values, int threads) {
   Operands operands("sum_squares");
-  std::vector<kernels::NormJob> table;
-  table.reserve(values.size());
-  for (const at::Tensor& tensor : values) {
-    table.push_back({operands.input("a value", tensor, tensor.numel()), tensor.numel()});
-  }
-
+  const std::vector<kernels::NormJob> table = norm_jobs(values, operands);
   const auto new_sums = [&] {
     return at::empty({std::ssize(values)}, at::dtype(at::kDouble).device(operands.device()));
   };
@@ -198,6 +202,24 @@ at::Tensor sum_squares(std::span<const at::Tensor> values, int threads) {
   });
 #endif
   return sums.defined() ? sums : aten::sum_squares(values);
+}
+
+at::Tensor checksum(std::span<const at::Tensor> values, int threads) {
+  Operands operands("checksum");
+  const std::vector<kernels::NormJob> table = norm_jobs(values, operands);
+  at::Tensor sums = at::empty({std::ssize(values)}, at::dtype(at::kInt).device(operands.device()));
+  auto* words = static_cast<uint32_t*>(sums.mutable_data_ptr());
+  if (operands.device().is_cpu()) {
+    kernels::checksum(table, {words, values.size()}, threads);
+    return sums;
+  }
+#ifdef TESSERA_CUDA
+  const auto launch = [&](const kernels::cuda::Context& on) {
+    kernels::cuda::checksum(table, words, on);
+  };
+  if (launch_on_gpu(operands.device(), launch)) return sums;
+#endif
+  return aten::checksum(values);
 }
 
 }  // namespace tessera::offload

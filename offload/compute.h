@@ -48,4 +48,7 @@ void weighted_sum(std::span<const TensorSum> jobs, int threads);
 /// One fp64 sum per tensor, on their device (the CPU if there are none).
 at::Tensor sum_squares(std::span<const at::Tensor> values, int threads);
 
+/// One int32 per tensor, likewise. Equal bits give equal sums on every device.
+at::Tensor checksum(std::span<const at::Tensor> values, int threads);
+
 }  // namespace tessera::offload

@@ -40,6 +40,10 @@ struct GpuBlock {
     if (threadIdx.x == 0) *to = value;
   }
 
+  TESSERA_DEVICE void add(uint32_t* to, uint32_t value) const {
+    if (threadIdx.x == 0) atomicAdd(to, value);
+  }
+
   TESSERA_DEVICE unsigned arrive(unsigned* counter) const {
     __shared__ unsigned count;
     if (threadIdx.x == 0) {
@@ -114,6 +118,13 @@ void sum_squares(std::span<const NormJob> jobs, double* sums, const Context& con
   check(cudaMemsetAsync(arrivals, 0, arrival_bytes, static_cast<cudaStream_t>(context.stream)),
         "sum_squares");
   launch("sum_squares", table, SumSquaresPass{sums, block_sums, arrivals}, context);
+}
+
+void checksum(std::span<const NormJob> jobs, uint32_t* sums, const Context& context) {
+  if (jobs.empty()) return;
+  const auto stream = static_cast<cudaStream_t>(context.stream);
+  check(cudaMemsetAsync(sums, 0, jobs.size() * sizeof(*sums), stream), "checksum");
+  launch("checksum", tabulate(jobs), ChecksumPass{sums}, context);
 }
 
 void weighted_sum(std::span<const SumJob> jobs, const Context& context) {

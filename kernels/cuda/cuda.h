@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <span>
 
@@ -27,6 +28,9 @@ void update(std::span<const UpdateJob> jobs, const Context& context);
 
 /// `sums` is on the device. Their bits depend on the arrays' alignment, but not on timing.
 void sum_squares(std::span<const NormJob> jobs, double* sums, const Context& context);
+
+/// `sums` is on the device.
+void checksum(std::span<const NormJob> jobs, uint32_t* sums, const Context& context);
 
 void weighted_sum(std::span<const SumJob> jobs, const Context& context);
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "kernels/checksum.h"
 #include "kernels/cuda/packs.h"
 #include "kernels/cuda/table.h"
 #include "kernels/prepared.h"
@@ -15,6 +16,7 @@
 //   each(work)           calls work(thread) on each of its threads;
 //   sum(work)            the same, and gives all threads the sum of the results, in a fixed order;
 //   write(to, value)     one store for the whole block;
+//   add(to, value)       one atomic addition for the whole block;
 //   arrive(counter)      adds 1 and returns the new count. What blocks wrote before they arrived
 //                        can be read after, through a volatile pointer.
 namespace tessera::kernels::cuda {
@@ -179,6 +181,37 @@ struct SumSquaresPass {
       return sum;
     });
     block.write(sums + share.job_index(), total);
+  }
+};
+
+template <class Bits>
+TESSERA_DEVICE uint32_t checksum_of_pack(const void* values, Pack pack) {
+  const Lanes<Bits> bits = load_lanes(static_cast<const Bits*>(values), pack);
+  uint32_t sum = 0;
+  TESSERA_UNROLL
+  for (int i = 0; i < kPackNumel; ++i) {
+    if (i < pack.count) sum += checksum_term(bits.lane[i], static_cast<uint32_t>(pack.at + i));
+  }
+  return sum;
+}
+
+struct ChecksumPass {
+  uint32_t* sums;  ///< One per job, zero at the start.
+
+  template <class Block>
+  TESSERA_DEVICE void operator()(TableView table, const Block& block) const {
+    const Share<NormJob> share(table, block.index());
+    const Input values = share.entry().job.values;
+    // A double holds the sum of a block's 32-bit numbers exactly.
+    const double own = block.sum([&](int thread) {
+      uint32_t sum = 0;
+      share.for_packs(thread, [&](Pack pack) {
+        sum += values.dtype == Dtype::fp32 ? checksum_of_pack<uint32_t>(values.data, pack)
+                                           : checksum_of_pack<uint16_t>(values.data, pack);
+      });
+      return static_cast<double>(sum);
+    });
+    block.add(sums + share.job_index(), static_cast<uint32_t>(static_cast<uint64_t>(own)));
   }
 };
 

@@ -24,6 +24,8 @@ struct Backend {
   std::function<void(std::span<const UpdateJob>, int)> update = kernels::update;
   std::function<void(std::span<const NormJob>, std::span<double>, int)> sum_squares =
       kernels::sum_squares;
+  std::function<void(std::span<const NormJob>, std::span<uint32_t>, int)> checksum =
+      kernels::checksum;
   std::function<void(std::span<const SumJob>, int)> weighted_sum = kernels::weighted_sum;
 };
 

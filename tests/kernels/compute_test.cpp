@@ -123,6 +123,11 @@ class Paths : public testing::TestWithParam<std::string> {
     return sums.cpu();
   }
 
+  static at::Tensor checksums(std::vector<at::Tensor> values) {
+    const auto moved = place(values);
+    return (GetParam() == "Aten" ? aten::checksum(values) : checksum(values, 2)).cpu();
+  }
+
  private:
   static std::unique_ptr<OnGpu> place(auto& jobs) {
     if (GetParam() != "Gpu") return nullptr;
@@ -134,6 +139,14 @@ class Paths : public testing::TestWithParam<std::string> {
 
 INSTANTIATE_TEST_SUITE_P(, Paths, testing::Values("Simd", "Aten", "Gpu"),
                          [](const auto& path) { return path.param; });
+
+TEST_P(Paths, ChecksumsAreThoseOfOneThreadOfTheCpu) {
+  std::vector<at::Tensor> values{at::empty({0}), at::randn({(1 << 22) + 3})};
+  for (const at::ScalarType dtype : kScalarTypes) values.push_back(at::randn({7, 29}).to(dtype));
+  const at::Tensor sums = checksums(values);
+  EXPECT_TRUE(sums.equal(checksum(values, 1)));
+  EXPECT_EQ(sums.count_nonzero().item<int>(), 4);
+}
 
 TEST_P(Paths, UpdateFollowsLibTorchsOptimizers) {
   int compared = 0;

@@ -28,6 +28,7 @@ struct SimulatedBlock {
     return total;
   }
   static void write(double* to, double value) { *to = value; }
+  static void add(uint32_t* to, uint32_t value) { *to += value; }
   static unsigned arrive(unsigned* counter) { return ++*counter; }
 };
 
@@ -52,6 +53,11 @@ Backend simulated_grid() {
             std::vector<unsigned> arrivals(table.jobs);
             run_grid(table, cuda::SumSquaresPass{sums.data(), block_sums.data(), arrivals.data()},
                      threads);
+          },
+      .checksum =
+          [](auto jobs, std::span<uint32_t> sums, int threads) {
+            std::ranges::fill(sums, 0);
+            run_grid(cuda::tabulate(jobs), cuda::ChecksumPass{sums.data()}, threads);
           },
       .weighted_sum =
           [](auto jobs, int threads) {
@@ -87,6 +93,16 @@ void run_on_gpu(const auto& launch) {
   require_success(cudaStreamDestroy(stream));
 }
 
+template <class Sum>
+auto summing_on_gpu(void (*pass)(std::span<const NormJob>, Sum*, const cuda::Context&)) {
+  return [pass](std::span<const NormJob> jobs, std::span<Sum> sums, int /*threads*/) {
+    const auto memory = managed_memory(sums.size_bytes());
+    auto* results = reinterpret_cast<Sum*>(memory.get());
+    run_on_gpu([&](const auto& context) { pass(jobs, results, context); });
+    std::copy_n(results, sums.size(), sums.begin());
+  };
+}
+
 Backend gpu() {
   return {.name = "Gpu",
           .select = [] { return cuda::can_run() ? "" : "no GPU that can run these kernels"; },
@@ -95,13 +111,8 @@ Backend gpu() {
               [](auto jobs, int /*threads*/) {
                 run_on_gpu([&](const auto& context) { cuda::update(jobs, context); });
               },
-          .sum_squares =
-              [](auto jobs, std::span<double> sums, int /*threads*/) {
-                const auto memory = managed_memory(sums.size_bytes());
-                auto* results = reinterpret_cast<double*>(memory.get());
-                run_on_gpu([&](const auto& context) { cuda::sum_squares(jobs, results, context); });
-                std::copy_n(results, sums.size(), sums.begin());
-              },
+          .sum_squares = summing_on_gpu(&cuda::sum_squares),
+          .checksum = summing_on_gpu(&cuda::checksum),
           .weighted_sum =
               [](auto jobs, int /*threads*/) {
                 run_on_gpu([&](const auto& context) { cuda::weighted_sum(jobs, context); });

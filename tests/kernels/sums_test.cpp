@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <vector>
 
+#include "kernels/checksum.h"
 #include "kernels/copy.h"
 #include "tests/kernels/fixture.h"
 
@@ -63,6 +65,46 @@ TEST(LargeSums, OfFloatsAreTheSameAtAnyAlignment) {
       expected[offset + i] = 0.5F * values[i] + 4 * values[i + 1] - values[i + 2];
     }
     ASSERT_TRUE(out == expected) << "at " << offset;
+  }
+}
+
+TEST_P(Kernels, ChecksumsAreTheSumOfTheTermsAtAnyLengthAndAlignment) {
+  std::vector<Array> arrays;
+  std::vector<NormJob> jobs;
+  std::vector<uint32_t> expected;
+  std::vector<int64_t> lengths(kLengths.begin(), kLengths.end());
+  lengths.push_back(70'001);
+  for (const Dtype dtype : kDtypes) {
+    for (const int64_t numel : lengths) {
+      const Array& values = arrays.emplace_back(noise(dtype, numel));
+      jobs.push_back({values.input(), numel});
+      uint32_t& sum = expected.emplace_back();
+      for (int64_t i = 0; i < numel; ++i) {
+        uint32_t bits = 0;
+        std::memcpy(&bits, values.input(i).data, dtype == Dtype::fp32 ? 4 : 2);
+        sum += checksum_term(bits, i);
+      }
+    }
+  }
+  std::vector<uint32_t> sums(jobs.size(), 1);
+  backend().checksum(jobs, sums, 2);
+  EXPECT_EQ(sums, expected);
+}
+
+TEST(Checksums, TellSignsAndOrdersApart) {
+  const auto sum_of = [](const std::vector<float>& values) {
+    const NormJob job{{values.data()}, std::ssize(values)};
+    uint32_t sum = 0;
+    checksum({&job, 1}, {&sum, 1}, 1);
+    return sum;
+  };
+  for (int numel = 2; numel < 300; ++numel) {
+    std::vector<float> values(numel);
+    for (int i = 0; i < numel; ++i) values[i] = static_cast<float>(i + 1);
+    std::vector<float> negated(numel);
+    std::ranges::transform(values, negated.begin(), std::negate());
+    EXPECT_NE(sum_of(negated), sum_of(values)) << numel;
+    EXPECT_NE(sum_of({values.rbegin(), values.rend()}), sum_of(values)) << numel;
   }
 }
 
