@@ -27,27 +27,4 @@ void place_buffers(const Inventory& inventory, const FirstValues& values, zero::
   });
 }
 
-void average_statistics(const Inventory& inventory, zero::Ranks& ranks, bool count) {
-  if (ranks.size() == 1) return;
-  std::vector<at::Tensor> statistics;
-  std::vector<int64_t> sizes;
-  for (const ModelTensor& buffer : inventory.buffers()) {
-    if (!buffer.with_statistics) continue;
-    sizes.push_back(statistics.emplace_back(buffer.tensor.variable_data().view(-1)).numel());
-  }
-  if (statistics.empty()) return;
-  const at::Tensor own = at::cat(statistics).to(at::kCPU, at::kDouble);
-  // The last element counts the ranks.
-  at::Tensor sums = at::cat({own, at::ones({1}, at::kDouble)});
-  if (!count || !own.isfinite().all().item<bool>()) sums.zero_();
-  ranks.sequencer().lockstep("the running statistics",
-                             [&] { ranks.all_reduce(sums, ReduceOp::sum); });
-  const auto counted = sums[-1].item<double>();
-  if (counted == 0) return;
-  const std::vector<at::Tensor> means = (sums.slice(0, 0, -1) / counted)
-                                            .to(statistics[0].device(), at::kFloat)
-                                            .split_with_sizes(sizes);
-  for (size_t i = 0; i < statistics.size(); ++i) statistics[i].copy_(means[i]);
-}
-
 }  // namespace tessera

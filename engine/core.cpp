@@ -57,6 +57,29 @@ void EngineCore::call_on_shards(const std::string& name, const std::function<voi
   });
 }
 
+void EngineCore::call_on_model(const std::string& name, const std::function<void()>& body) {
+  call_on_shards(name, [&] {
+    require_known_parameters();
+    replicas->require_same();
+    statistics->mend();
+    body();
+  });
+}
+
+void EngineCore::require_known_parameters() const {
+  module_tree().for_each([&](const torch::nn::Module& module, const std::string& prefix) {
+    for (const auto& item : module.named_parameters(/*recurse=*/false)) {
+      if (at::isIntegralType(item->scalar_type(), /*includeBool=*/true)) continue;
+      const std::optional<size_t> index = inventory->look_up(prefix + item.key());
+      if (index && inventory->parameters()[*index].tensor.is_same(item.value())) continue;
+      throw UsageError(c10::str(
+          "the parameter \"", prefix, item.key(), "\" was ", index ? "replaced" : "added",
+          " after Engine::initialize, so this engine would neither train nor save it; change the ",
+          "model before initialize, or call Engine::destroy and initialize a new engine"));
+    }
+  });
+}
+
 void EngineCore::require_between_calls(const std::string& name) const {
   if (!sequencer().in_call() && !lent) return;
   throw UsageError(name + " cannot run inside forward, backward, with_gathered or " +
@@ -127,6 +150,12 @@ void EngineCore::hand_back() {
     finish_saving();
     adopt_moved();
     gatherer->release_all();
+    std::vector<size_t> sharded;
+    for (const zero::Parameter& each : shards->parameters()) {
+      if (each.unit->plan().shards_weights) sharded.push_back(each.index);
+    }
+    replicas->require_same(sharded);
+    if (statistics) statistics->mend();
     sequencer().lockstep("the end of training", [&] { store->drain(); });
     // Whole weights may need the room.
     broken = "the engine has given up its state; call destroy again";

@@ -8,13 +8,16 @@
 #include <string>
 #include <vector>
 
+#include "engine/batch_statistics.h"
 #include "engine/checkpoint/lineage.h"
 #include "engine/config/resolve.h"
 #include "engine/freezer.h"
 #include "engine/inventory.h"
 #include "engine/loss_scaler.h"
+#include "engine/max_norm.h"
 #include "engine/optim/optimizers.h"
 #include "engine/reporter.h"
+#include "engine/rnn_weights.h"
 #include "engine/trace.h"
 #include "engine/window.h"
 #include "offload/recycler.h"
@@ -22,6 +25,7 @@
 #include "zero/gatherer.h"
 #include "zero/gradient_hooks.h"
 #include "zero/reducer.h"
+#include "zero/replicas.h"
 
 namespace tessera {
 
@@ -50,12 +54,17 @@ struct EngineCore {
   ~EngineCore();
 
   const config::Settings& settings() const { return resolved.settings; }
+  ModuleTree module_tree() const { return {model, modules}; }
   zero::Sequencer& sequencer() const { return ranks.sequencer(); }
 
   /// Runs `body` as a collective call of this engine, after `adopt_moved`.
   void call(zero::Call call, const Body& body);
   /// The same for a call that reads or changes shards: gathered weights are written back first.
   void call_on_shards(const std::string& name, const std::function<void()>& body);
+  /// The same for one that reads out the whole model, which must be one on all ranks.
+  void call_on_model(const std::string& name, const std::function<void()>& body);
+  /// Throws if the modules have a parameter now that they did not have under that name at first.
+  void require_known_parameters() const;
   /// Throws if a call is under way, or an EMA has lent its weights.
   void require_between_calls(const std::string& name) const;
   /// Throws if a failure has left the weights or their state half changed.
@@ -88,14 +97,18 @@ struct EngineCore {
   config::Resolved resolved;
   std::optional<Inventory> inventory;
   std::optional<Freezer> freezer;
+  std::optional<RnnWeights> rnn_weights;
   std::optional<Trace> trace;
   std::unique_ptr<offload::Recycler> recycler;  ///< Where the CPU computes.
   std::optional<offload::Store> store;
   std::optional<zero::Shards> shards;
   std::optional<zero::Gatherer> gatherer;
   std::optional<zero::Reducer> reducer;
+  std::optional<zero::Replicas> replicas;
   std::optional<optim::Optimizers> optimizers;
   std::optional<zero::GradientHooks> hooks;
+  std::optional<SharedMaxNorm> max_norm;
+  std::optional<BatchStatistics> statistics;
   std::optional<Window> window;
   std::optional<LossScaler> scaler;
   Reporter reporter{*this};

@@ -149,7 +149,10 @@ void assemble(EngineCore& core, const Config& config, const EngineOptions& optio
   core.reporter.note_plan(size_of(inventory, outlooks), device, host_bytes_of(inventory));
   std::vector<bool> trains(outlooks.size());
   for (size_t i = 0; i < trains.size(); ++i) trains[i] = outlooks[i].trains;
-  const std::vector<zero::ParameterSpec> specs = specify(settings, inventory, trains, core.log);
+  core.rnn_weights.emplace(core.module_tree(), inventory,
+                           at::dtype(scalar_type(settings.precision.weights)).device(device));
+  const std::vector<zero::ParameterSpec> specs =
+      specify(settings, inventory, trains, core.rnn_weights->places(), core.log);
   const zero::Plan plan = make_plan(settings, device, core.ranks.mesh(), specs, core.log);
   const std::vector<zero::PlannedUnit> units =
       zero::plan_units(specs, plan, core.ranks.rank(), core.ranks.size());
@@ -169,6 +172,7 @@ void assemble(EngineCore& core, const Config& config, const EngineOptions& optio
   });
   core.gatherer.emplace(*core.shards, weight_observer(core, options.on_weights));
   zero::Reducer& reducer = core.reducer.emplace(*core.shards);
+  core.replicas.emplace(*core.shards);
   core.sequencer().meet("the optimizers");
   core.filled = true;
 
@@ -187,6 +191,8 @@ void assemble(EngineCore& core, const Config& config, const EngineOptions& optio
         if (gradient.is_sparse()) optimizers.require_fused(each.index);
         reducer.take(each, gradient);
       });
+  core.max_norm.emplace(inventory, core.ranks);
+  core.statistics.emplace(core.module_tree());
   core.window.emplace(settings.batch, core.ranks.size());
   core.scaler.emplace(settings.precision.loss_scale);
 }

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <iomanip>
+#include <map>
 #include <sstream>
 
 #include "engine/core.h"
@@ -49,7 +50,7 @@ StateDict EngineCore::whole_state(const StateDictOptions& options, const ReadPar
 
 StateDict Engine::state_dict(const StateDictOptions& options) {
   StateDict state;
-  core().call_on_shards("state_dict", [&] {
+  core().call_on_model("state_dict", [&] {
     state = core().whole_state(options, [](zero::Unit& unit, zero::Range part) {
       return unit.read_values(part, at::kCPU);
     });
@@ -62,6 +63,7 @@ at::Tensor Engine::get_parameter(const std::string& name) {
   at::Tensor value;
   engine.call_on_shards("get_parameter", [&] {
     const zero::Parameter& parameter = agree_on(engine, name);
+    engine.replicas->require_same({&parameter.index, 1});
     engine.sequencer().lockstep("its value", [&] {
       value = parameter.shape(engine.shards->collect_values(parameter, zero::kEveryRank, at::kCPU));
     });
@@ -73,7 +75,7 @@ void Engine::set_parameter(const std::string& name, const at::Tensor& value) {
   EngineCore& engine = core();
   engine.require_between_calls("Engine::set_parameter");
   engine.call_on_shards("set_parameter", [&] {
-    const zero::Parameter& parameter = agree_on(engine, name);
+    zero::Parameter& parameter = agree_on(engine, name);
     at::Tensor flat;
     if (rank() == 0) {
       if (!value.defined() || value.sizes() != at::IntArrayRef(parameter.sizes)) {
@@ -84,8 +86,7 @@ void Engine::set_parameter(const std::string& name, const at::Tensor& value) {
       flat = parameter.flatten(value).to(at::kCPU, at::kFloat, false, /*copy=*/true);
     }
     engine.sequencer().lockstep("its value", [&] {
-      engine.shards->distribute_values(parameter, 0, flat, at::kFloat);
-      engine.shards->publish(*parameter.unit);
+      engine.shards->assign(parameter, flat);
       engine.store->finish();
     });
     parameter.tensor.unsafeGetTensorImpl()->bump_version();
@@ -127,26 +128,29 @@ void Engine::with_gathered(const std::vector<std::string>& patterns,
   EngineCore& engine = core();
   engine.call_on_shards("with_gathered", [&] {
     const std::vector<size_t> chosen = engine.select("Engine::with_gathered", patterns);
-    std::vector<zero::Unit*> pinned;
+    std::vector<zero::Unit*> units;
+    std::map<zero::Unit*, at::Tensor> pinned;
     const auto unpin = c10::make_scope_exit([&] {
-      for (zero::Unit* unit : pinned) engine.gatherer->unpin(*unit);
+      for (zero::Unit* unit : units) engine.gatherer->unpin(*unit);
     });
     engine.sequencer().lockstep("the gathering of " + c10::Join(", ", patterns), [&] {
       for (const size_t index : chosen) {
         zero::Unit* unit = engine.shards->parameters()[index].unit;
-        if (!unit->plan().shards_weights || std::ranges::count(pinned, unit) > 0) continue;
-        engine.gatherer->pin(*unit);
-        pinned.push_back(unit);
+        if (!unit->plan().shards_weights || pinned.contains(unit)) continue;
+        pinned.emplace(unit, engine.gatherer->pin(*unit));
+        units.push_back(unit);
       }
     });
-    fn();
-    engine.adopt_moved();
-    engine.sequencer().lockstep("rank 0's edits", [&] {
-      for (const size_t index : chosen) {
-        const zero::Parameter& parameter = engine.shards->parameters()[index];
-        // Not through the parameter itself, whose version must stay as autograd saw it.
-        engine.ranks.broadcast(parameter.flatten(parameter.tensor.variable_data()), 0);
-      }
+    engine.replicas->watch(pinned, chosen, [&] {
+      fn();
+      engine.adopt_moved();
+      engine.sequencer().lockstep("rank 0's edits", [&] {
+        for (const size_t index : chosen) {
+          const zero::Parameter& parameter = engine.shards->parameters()[index];
+          // Not through the parameter itself, whose version must stay as autograd saw it.
+          engine.ranks.broadcast(parameter.flatten(parameter.tensor.variable_data()), 0);
+        }
+      });
     });
   });
   if (!engine.sequencer().in_call()) engine.gatherer->trim();

@@ -86,6 +86,9 @@ Inventory::Inventory(const ModulePtr& model, std::span<const NamedModule> module
     add_module(*each.module, each.name + ".");
   }
   check_storages();
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    for (const std::string& name : parameters_[i].names) sorted_names_.emplace(name, i);
+  }
 }
 
 void Inventory::add_module(const torch::nn::Module& module, const std::string& prefix) {
@@ -133,22 +136,28 @@ void Inventory::check_storages() {
   }
   shares_storage_.resize(parameters_.size());
   for (const auto& [storage, sharers] : users) {
+    std::vector<std::pair<std::pair<int64_t, int64_t>, size_t>> extents;
     for (const size_t i : sharers) {
       shares_storage_[i] = sharers.size() > 1;
-      for (const size_t j : sharers) {
-        const at::Tensor& a = parameters_[i].tensor;
-        const at::Tensor& b = parameters_[j].tensor;
-        // Slices that interleave, such as columns, have overlapping extents and do not touch.
-        const bool dense = a.is_non_overlapping_and_dense() && b.is_non_overlapping_and_dense();
-        if (i == j || !a.requires_grad() || !dense || a.numel() == 0 || b.numel() == 0) continue;
-        if (extent_of(a).first >= extent_of(b).second ||
-            extent_of(b).first >= extent_of(a).second) {
-          continue;
-        }
-        throw UsageError("the parameters \"" + parameters_[i].name() + "\" and \"" +
-                         parameters_[j].name() + "\" are two tensors over the same memory, as " +
+      const at::Tensor& tensor = parameters_[i].tensor;
+      // Slices that interleave, such as columns, have overlapping extents and do not touch.
+      if (tensor.is_non_overlapping_and_dense() && tensor.numel() > 0) {
+        extents.emplace_back(extent_of(tensor), i);
+      }
+    }
+    std::ranges::sort(extents);
+    // Of all so far, and of those that train: where the one that reaches furthest ends, and which.
+    std::pair<int64_t, size_t> any;
+    std::pair<int64_t, size_t> trained;
+    for (const auto& [extent, i] : extents) {
+      const bool trains = parameters_[i].tensor.requires_grad();
+      if (const auto [end, j] = trains ? any : trained; end > extent.first) {
+        throw UsageError("the parameters \"" + parameters_[j].name() + "\" and \"" +
+                         parameters_[i].name() + "\" are two tensors over the same memory, as " +
                          "after set_data; to tie them, register or use one tensor in both places");
       }
+      any = std::max(any, {extent.second, i});
+      if (trains) trained = std::max(trained, {extent.second, i});
     }
   }
 }
@@ -177,21 +186,27 @@ size_t Inventory::find(const std::string& name) const {
 std::vector<size_t> Inventory::select(
     std::span<const std::string> patterns,
     const std::function<void(const std::string&)>& on_miss) const {
-  std::vector<bool> chosen(parameters_.size());
-  for (const std::string& pattern : patterns) {
-    bool any = false;
-    for (size_t i = 0; i < parameters_.size(); ++i) {
-      const auto fit = [&](const std::string& name) {
-        return fitting_part(pattern, name).has_value();
-      };
-      if (std::ranges::any_of(parameters_[i].names, fit)) any = chosen[i] = true;
-    }
-    if (!any) on_miss("the pattern \"" + pattern + "\" fits no parameter" + near(pattern));
-  }
   std::vector<size_t> indices;
-  for (size_t i = 0; i < chosen.size(); ++i) {
-    if (chosen[i]) indices.push_back(i);
+  for (const std::string& pattern : patterns) {
+    const size_t before = indices.size();
+    // Only names that start as the pattern does can fit it.
+    const std::string start = pattern.substr(0, pattern.find_first_of("*?"));
+    const auto take_from = [&](const std::string& prefix) {
+      for (auto each = sorted_names_.lower_bound(prefix);
+           each != sorted_names_.end() && each->first.starts_with(prefix); ++each) {
+        if (fitting_part(pattern, each->first)) indices.push_back(each->second);
+      }
+    };
+    take_from(start == pattern ? start + "." : start);
+    if (const auto index = start == pattern ? look_up(pattern) : std::nullopt) {
+      indices.push_back(*index);
+    }
+    if (indices.size() == before) {
+      on_miss("the pattern \"" + pattern + "\" fits no parameter" + near(pattern));
+    }
   }
+  std::ranges::sort(indices);
+  indices.erase(std::ranges::unique(indices).begin(), indices.end());
   return indices;
 }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -68,6 +69,7 @@ class Inventory {
   Positions parameter_positions_;
   Positions buffer_positions_;
   std::unordered_map<std::string, const c10::TensorImpl*> named_;
+  std::map<std::string, size_t> sorted_names_;  ///< Of parameters.
   std::vector<bool> shares_storage_;
 };
 

@@ -1,6 +1,8 @@
 #include "engine/planning.h"
 
 #include <algorithm>
+#include <map>
+#include <set>
 
 #include "engine/modules/recipes.h"
 #include "tessera/error.h"
@@ -63,26 +65,43 @@ at::ScalarType scalar_type(config::Dtype dtype) {
 
 std::vector<zero::ParameterSpec> specify(const config::Settings& settings,
                                          const Inventory& inventory,
-                                         const std::vector<bool>& trains, const LogSink& log) {
+                                         const std::vector<bool>& trains,
+                                         std::span<const std::optional<zero::FlatPlace>> flat,
+                                         const LogSink& log) {
   const config::ZeroSettings& zero = settings.zero;
   inventory.select(zero.units, [&](const std::string& miss) {
     log(LogLevel::warning, "tessera.units: " + miss);
   });
   int64_t persistence_left = zero.model_persistence_threshold.value_or(INT64_MAX);
+  const auto persists = [&](int64_t numel) {
+    if (zero.stage < 3 || numel > std::min(zero.param_persistence_threshold, persistence_left)) {
+      return false;
+    }
+    persistence_left -= numel;
+    return true;
+  };
+  // A flat group is one unit, so it counts as one tensor.
+  std::set<std::string> groups_that_train;
+  std::map<std::string, bool> groups_persist;
+  for (size_t index = 0; index < flat.size(); ++index) {
+    if (!flat[index]) continue;
+    if (trains[index]) groups_that_train.insert(flat[index]->group);
+    if (flat[index]->offset == 0)
+      groups_persist[flat[index]->group] = persists(flat[index]->group_numel);
+  }
   std::vector<zero::ParameterSpec> specs;
   for (const ModelTensor& parameter : inventory.parameters()) {
     const size_t index = specs.size();
-    const int64_t numel = parameter.tensor.numel();
+    const std::optional<zero::FlatPlace>& place = flat[index];
     zero::ParameterSpec spec{
         .name = parameter.name(),
         .tensor = parameter.tensor,
         .dtype = parameter.with_statistics ? at::kFloat : scalar_type(settings.precision.weights),
-        .idle = !trains[index],
-        .persistent = zero.stage >= 3 &&
-                      numel <= std::min(zero.param_persistence_threshold, persistence_left),
+        .idle = place ? !groups_that_train.contains(place->group) : !trains[index],
+        .persistent = place ? groups_persist[place->group] : persists(parameter.tensor.numel()),
         .keep_storage =
-            inventory.has_own_storage(index) && !deferred::is_deferred(parameter.tensor)};
-    if (spec.persistent) persistence_left -= numel;
+            inventory.has_own_storage(index) && !deferred::is_deferred(parameter.tensor),
+        .flat = place};
     for (const std::string& pattern : zero.units) {
       if (!spec.unit) spec.unit = fitting_part(pattern, spec.name);
     }

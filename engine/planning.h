@@ -15,7 +15,9 @@ at::ScalarType scalar_type(config::Dtype dtype);
 /// `trains` says of each parameter whether it is expected to.
 std::vector<zero::ParameterSpec> specify(const config::Settings& settings,
                                          const Inventory& inventory,
-                                         const std::vector<bool>& trains, const LogSink& log);
+                                         const std::vector<bool>& trains,
+                                         std::span<const std::optional<zero::FlatPlace>> flat,
+                                         const LogSink& log);
 
 /// Opens the swap files, if there are any.
 zero::Plan make_plan(const config::Settings& settings, at::Device device, const zero::Mesh& mesh,

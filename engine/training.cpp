@@ -1,6 +1,7 @@
 // The three calls of the training loop.
 
 #include <ATen/TensorOperators.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/core/grad_mode.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
@@ -9,7 +10,6 @@
 #include <cmath>
 #include <utility>
 
-#include "engine/buffers.h"
 #include "engine/core.h"
 #include "engine/modules/autocast.h"
 #include "engine/planning.h"
@@ -20,14 +20,25 @@
 namespace tessera {
 namespace {
 
+/// The caller's own, or else the config's.
+std::optional<at::ScalarType> autocast_dtype(const EngineCore& core, at::DeviceType device) {
+  if (at::autocast::is_autocast_enabled(device)) return at::autocast::get_autocast_dtype(device);
+  if (const auto given = core.settings().precision.autocast) return scalar_type(*given);
+  return {};
+}
+
 void run_model(EngineCore& core, const std::function<void()>& fn) {
   const zero::Plan& plan = core.shards->plan();
-  std::optional<at::ScalarType> autocast;
-  if (const auto given = core.settings().precision.autocast) autocast = scalar_type(*given);
   const c10::DeviceGuard on_device(plan.device);
+  if (core.forwards == 0) {
+    const bool trains = at::GradMode::is_enabled() || core.model->is_training();
+    trains ? core.statistics->begin_batch() : core.statistics->mend();
+  }
   const offload::Recycler::Pass recycled(core.recycler.get());
-  // The cache would keep every weight's copy, even in evaluation.
-  const AutocastScope precision(plan.device.type(), autocast, /*cache=*/!plan.shards_weights());
+  // At stage 3 the cache would keep every weight's copy, even in evaluation.
+  const AutocastScope precision(
+      plan.device.type(), autocast_dtype(core, plan.device.type()),
+      at::autocast::is_autocast_cache_enabled() && !plan.shards_weights());
   ++core.forwards;
   const World* outer = std::exchange(WorldAccess::in_forward(), &core.world);
   const auto leave = c10::make_scope_exit([&] {
@@ -106,28 +117,33 @@ bool save_has_ended(const EngineCore& core) {
 
 Verdict run_update(EngineCore& core) {
   optim::Optimizers& optimizers = *core.optimizers;
+  core.require_known_parameters();
   zero::Ballots stances = core.sequencer().meet(
       c10::str("an update on micro-batches of total weight ", core.window->progress.total),
       zero::pack(optimizers.ballot(), core.reducer->ballot(), core.reporter.loss(),
-                 save_has_ended(core)));
+                 save_has_ended(core), core.replicas->ballot()));
   zero::Ballots arrivals(stances.size());
+  zero::Ballots weights(stances.size());
   LossSum loss;
   for (size_t rank = 0; rank < stances.size(); ++rank) {
     LossSum theirs;
     bool saved = false;
-    zero::unpack(std::string(stances[rank]), stances[rank], arrivals[rank], theirs, saved);
+    zero::unpack(std::string(stances[rank]), stances[rank], arrivals[rank], theirs, saved,
+                 weights[rank]);
     if (saved) core.finish_saving();  // So that all ranks throw its failure in the same step.
     loss.weighted += theirs.weighted;
     loss.weight += theirs.weight;
   }
   optimizers.compare(stances);
+  core.replicas->compare(weights);
 
   core.broken =
       "an earlier step failed part of the way, so the weights may be half updated; start "
       "again from a checkpoint";
   std::vector<bool> used = core.reducer->complete(arrivals);
   for (const zero::Parameter& each : core.shards->parameters()) {
-    if (!optimizers.seat(each.index) || !each.tensor.requires_grad()) used[each.index] = false;
+    // As in LibTorch, a gradient counts even if its parameter has been frozen since.
+    if (!optimizers.seat(each.index)) used[each.index] = false;
   }
   const std::optional<double> mean = core.window->mean_factor();
   const double scale = mean.value_or(0) / core.scaler->state.scale;
@@ -136,7 +152,7 @@ Verdict run_update(EngineCore& core) {
                   .loss = loss};
   verdict.applied = mean && !verdict.overflow;
   if (verdict.applied) optimizers.update(used, scale);
-  average_statistics(*core.inventory, core.ranks, core.contributed);
+  core.statistics->average(core.ranks, core.contributed);
   return verdict;
 }
 
@@ -236,6 +252,7 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
     engine.reporter.time(Reporter::Phase::autograd,
                          [&] { run_autograd(engine, loss, options.retain_graph); });
     engine.reducer->end();
+    engine.statistics->end_batch(/*dropped=*/own.factor == 0);
   };
   // Ranks that disagree on the window are in different calls, which is an error on all.
   const char* name = !engine.holds ? "backward"
@@ -294,6 +311,7 @@ StepResult Engine::step() {
 void Engine::zero_grad() {
   core().require_between_calls("Engine::zero_grad");
   core().drop_gradients();
+  core().statistics->mend();
 }
 
 }  // namespace tessera

@@ -149,6 +149,7 @@ offload::Fence Communicator::keep_weights(Unit& unit, const at::Tensor& whole) {
 offload::Fence Communicator::run(const char* verb, const Unit& unit, const offload::Array* touched,
                                  Rounds rounds, std::vector<offload::Fence> after) {
   const offload::StoreOptions& options = store_.options();
+  std::ranges::move(std::exchange(followed_, {}).fences_of_others(), std::back_inserter(after));
   const bool waits = !after.empty() || (touched != nullptr && !touched->rests_on(at::kCPU));
   // A trace has one span for the whole.
   if (channel_.stages() && !waits && !options.spans && !options.synchronous) {
@@ -163,6 +164,13 @@ offload::Fence Communicator::run(const char* verb, const Unit& unit, const offlo
   offload::Fence done = channel_.run(std::move(traced), std::move(after));
   if (options.synchronous) done.wait();
   return done;
+}
+
+void Communicator::catch_up() {
+  std::vector<offload::Fence> after = followed_.fences_of_others();
+  if (after.empty()) return;
+  followed_.clear();
+  channel_.run([] {}, std::move(after));
 }
 
 Exchange Communicator::exchange_of_shards(const Unit& unit, const at::Tensor& whole) const {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "offload/store.h"
+#include "offload/streams.h"
 #include "zero/comm/ranks.h"
 #include "zero/plan.h"
 #include "zero/unit.h"
@@ -44,6 +45,12 @@ class Communicator {
   /// The reverse, for this rank's shard.
   offload::Fence keep_weights(Unit& unit, const at::Tensor& whole);
 
+  /// Later work also follows the current stream, whichever is current then. See Note [The model's
+  /// streams].
+  void follow_current_stream() { followed_.add_current(channel_.device()); }
+  /// Follows the other streams at once, since the model may destroy them after its pass.
+  void catch_up();
+
   /// Advances what is under way. See Note [Staged work].
   void poll() { channel_.poll(); }
 
@@ -72,6 +79,7 @@ class Communicator {
   int64_t round_numel_;  ///< The most that goes to one rank in one exchange of a reduction.
   std::vector<at::Tensor> outboxes_;
   std::vector<at::Tensor> inboxes_;
+  offload::StreamSet followed_;  ///< Since the last work, which the next one follows anyway.
 };
 
 }  // namespace tessera::zero

@@ -1,5 +1,6 @@
 #include "zero/gatherer.h"
 
+#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/SmallVector.h>
 
@@ -13,6 +14,17 @@
 #include "zero/intercept/intercept.h"
 
 namespace tessera::zero {
+namespace {
+
+constexpr int64_t kForwardsBetweenAudits = 100;
+
+Parameter& owner_of(const c10::StorageImpl* storage, const Unit& unit) {
+  return **std::ranges::find_if(unit.parameters, [&](const Parameter* each) {
+    return std::ranges::count(each->storages(), storage) > 0;
+  });
+}
+
+}  // namespace
 
 struct Gatherer::Slot : Task {
   Slot(Gatherer& owner, Unit& of) : gatherer(owner), unit(of) {}
@@ -34,6 +46,8 @@ struct Gatherer::Slot : Task {
   int64_t capacity = 0;  ///< Of the memory that it takes from the pool.
   at::Tensor memory;
   offload::Fence arrival;
+  offload::StreamSet readers;                       ///< Those that follow `arrival`.
+  std::optional<uint32_t> audited;                  ///< The checksum that `memory` should have.
   std::optional<std::list<Slot*>::iterator> place;  ///< In `used_`.
   bool shown = false;                               ///< The parameters point at `memory`.
   bool edited = false;
@@ -102,42 +116,72 @@ void Gatherer::run(Ranks& ranks, Pass pass, const std::function<void()>& work) {
   });
   if (gatherers.empty()) return work();
   if (outermost) {
-    for (Gatherer* each : gatherers) {
-      if (pass == Pass::forward) each->release_down_to(0);
-    }
+    for (Gatherer* each : gatherers) each->begin(pass);
     ranks.sequencer().advance();
   }
   const InterceptOperators intercept;
   work();
+  if (!outermost) return;
+  for (Gatherer* each : gatherers) {
+    for (Slot* slot : each->used_) each->audit(*slot);
+    each->shards_.communicator().catch_up();
+  }
+}
+
+void Gatherer::begin(Pass pass) {
+  if (pass != Pass::forward) return;
+  release_down_to(0);
+  audits_ = forwards_.at(c10::GradMode::is_enabled() ? 1 : 0)++ % kForwardsBetweenAudits == 0;
 }
 
 void Gatherer::on_operator(const OperatorCall& call) {
-  c10::SmallVector<std::pair<Slot*, bool>, 4> needed;
+  struct Need {
+    Slot* slot;
+    Parameter* written;
+    uint32_t before = 0;
+  };
+  c10::SmallVector<Need, 4> needed;
   {
     const std::shared_lock lock(registry().mutex);
     call.for_each_tensor([&](const at::Tensor& tensor, bool written) {
       if (!tensor.has_storage()) return;
       const auto found = registry().slots.find(tensor.storage().unsafeGetStorageImpl());
       if (found == registry().slots.end()) return;
-      if (!registry().passes.contains(&found->second->gatherer.shards_.ranks())) {
-        throw UsageError("the weights of " + found->second->unit.name() +
+      const auto [storage, slot] = *found;
+      if (!registry().passes.contains(&slot->gatherer.shards_.ranks())) {
+        throw UsageError("the weights of " + slot->unit.name() +
                          " belong to an engine of another World; give both engines the same one");
       }
-      needed.emplace_back(found->second, written);
+      needed.push_back({slot, written ? &owner_of(storage, slot->unit) : nullptr});
     });
   }
-  for (const auto& [slot, written] : needed) ++slot->pins;
+  for (const Need& each : needed) ++each.slot->pins;
   const auto unpin_all = c10::make_scope_exit([&] {
-    for (const auto& [slot, written] : needed) --slot->pins;
+    for (const Need& each : needed) --each.slot->pins;
   });
-  for (const auto& [slot, written] : needed) slot->gatherer.touch(*slot);
-  for (const auto& [slot, written] : needed) slot->edited |= written;
+  for (Need& each : needed) {
+    Gatherer& gatherer = each.slot->gatherer;
+    gatherer.touch(*each.slot);
+    if (each.written != nullptr && gatherer.shards_.ranks().size() > 1) {
+      each.before = gatherer.checksum_of(*each.slot, each.written->range);
+    }
+  }
   call.proceed();
+  // Only now, since the operator may itself have made the channel work.
+  for (const Need& each : needed) {
+    Gatherer& gatherer = each.slot->gatherer;
+    gatherer.shards_.communicator().follow_current_stream();
+    if (each.written != nullptr) gatherer.write(*each.slot, *each.written, each.before);
+  }
 }
 
 void Gatherer::touch(Slot& slot) {
   if (slot.place) used_.splice(used_.end(), used_, *slot.place);
-  if (slot.shown) return;
+  if (slot.shown) {
+    const at::Device device = shards_.plan().device;
+    if (slot.readers.add_current(device)) slot.arrival.join(device);
+    return;
+  }
   const PauseInterception pause;
   if (!slot.place) {
     sequencer_.note(slot.id);
@@ -149,6 +193,26 @@ void Gatherer::touch(Slot& slot) {
     sequencer_.advance();
   }
   show(slot);
+  if (audits_) slot.audited = checksum_of(slot, slot.unit.whole());
+}
+
+void Gatherer::write(Slot& slot, Parameter& parameter, uint32_t before) {
+  slot.edited = true;
+  if (slot.audited) slot.audited = checksum_of(slot, slot.unit.whole());
+  if (shards_.ranks().size() > 1) parameter.writes += checksum_of(slot, parameter.range) - before;
+}
+
+void Gatherer::audit(Slot& slot) const {
+  const std::optional<uint32_t> expected = std::exchange(slot.audited, {});
+  if (!expected || checksum_of(slot, slot.unit.whole()) == *expected) return;
+  throw UsageError("a weight of " + slot.unit.name() + " was written through its pointer, and at " +
+                   "ZeRO stage 3 such a write is lost; write through an operator, or inside " +
+                   "Engine::with_gathered");
+}
+
+uint32_t Gatherer::checksum_of(const Slot& slot, Range part) const {
+  const PauseInterception pause;
+  return shards_.checksum(slot.memory.narrow(0, part.begin, part.size()));
 }
 
 void Gatherer::issue(Slot& slot, bool wanted) {
@@ -173,6 +237,8 @@ void Gatherer::use(Slot& slot) {
 
 void Gatherer::show(Slot& slot) {
   slot.arrival.join(shards_.plan().device);
+  slot.readers.clear();
+  slot.readers.add_current(shards_.plan().device);
   for (const Parameter* parameter : slot.unit.parameters) parameter->bind(slot.memory);
   slot.shown = true;
 }
@@ -186,6 +252,7 @@ void Gatherer::hide(Slot& slot) {
 }
 
 void Gatherer::release(Slot& slot) {
+  audit(slot);
   hide(slot);
   if (slot.place) {
     used_.erase(*slot.place);
@@ -213,6 +280,7 @@ void Gatherer::release_all() {
 }
 
 void Gatherer::end(Pass pass) {
+  for (Slot* slot : used_) slot->audited.reset();  // Nothing may throw here.
   while (!prefetched_.empty()) release(*prefetched_.front());
   release_down_to(pass == Pass::forward ? shards_.plan().keep_numel : 0);
   for (Slot* slot : used_) {
@@ -225,6 +293,7 @@ at::Tensor Gatherer::pin(Unit& unit) {
   issue(slot, /*wanted=*/true);
   if (!slot.place) use(slot);
   show(slot);
+  slot.audited.reset();
   ++slot.pins;
   return slot.memory;
 }

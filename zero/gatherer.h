@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <functional>
 #include <list>
@@ -12,8 +13,8 @@
 // Note [Gathering]
 // C++ modules have no hooks, so weights are found in the arguments of operators. A unit is gathered
 // into a slot when an operator first needs it, or earlier by the sequencer's script, and released
-// when newer ones need its room. Slots need no fences of their own: the channel fills them in
-// order, and only after what the compute stream has been given so far.
+// when newer ones need its room. The channel fills slots in order, and only after what the streams
+// that used them have been given so far. See Note [The model's streams].
 namespace tessera::zero {
 
 struct OperatorCall;
@@ -51,7 +52,11 @@ class Gatherer {
   static Registry& registry();
   static void on_operator(const OperatorCall& call);
 
+  void begin(Pass pass);
   void touch(Slot& slot);
+  void write(Slot& slot, Parameter& parameter, uint32_t before);
+  void audit(Slot& slot) const;
+  uint32_t checksum_of(const Slot& slot, Range part) const;
   void issue(Slot& slot, bool wanted);
   void use(Slot& slot);
   void show(Slot& slot);
@@ -72,6 +77,10 @@ class Gatherer {
   std::deque<Slot*> prefetched_;
   int64_t prefetched_numel_ = 0;
   int64_t gathered_bytes_ = 0;
+  /// A write through a pointer would be lost with the gathered copy. Some passes are audited for
+  /// one.
+  bool audits_ = false;
+  std::array<int64_t, 2> forwards_{};  ///< Without gradients, and with them.
   std::map<std::pair<at::ScalarType, int64_t>, std::vector<at::Tensor>> free_;
 };
 

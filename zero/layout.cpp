@@ -29,7 +29,7 @@ std::vector<std::string_view> modules_above(std::string_view name) {
 std::vector<Block> blocks_of(std::span<const LayoutItem> items, int family, int64_t unit_numel) {
   std::map<std::string_view, int64_t> module_numel;
   for (const LayoutItem& item : items) {
-    if (item.family != family) continue;
+    if (item.family != family || item.flat) continue;
     // A module around a chosen unit cannot be a block.
     const int64_t numel = item.unit ? unit_numel + 1 : item.numel;
     for (const std::string_view module : modules_above(item.name)) module_numel[module] += numel;
@@ -37,7 +37,7 @@ std::vector<Block> blocks_of(std::span<const LayoutItem> items, int family, int6
   std::vector<Block> blocks;
   for (size_t i = 0; i < items.size(); ++i) {
     const LayoutItem& item = items[i];
-    if (item.family != family) continue;
+    if (item.family != family || item.flat) continue;
     const std::vector<std::string_view> modules = modules_above(item.name);
     const auto fitting = std::ranges::find_if(
         modules, [&](std::string_view module) { return module_numel[module] <= unit_numel; });
@@ -66,6 +66,24 @@ UnitLayout unit_of(std::span<const Block> blocks, std::span<const LayoutItem> it
   return unit;
 }
 
+std::vector<UnitLayout> flat_units(std::span<const LayoutItem> items, int ranks) {
+  std::vector<UnitLayout> units;
+  std::map<std::string_view, size_t> positions;
+  for (size_t i = 0; i < items.size(); ++i) {
+    const std::optional<FlatPlace>& place = items[i].flat;
+    if (!place) continue;
+    const auto [position, fresh] = positions.emplace(place->group, units.size());
+    if (fresh) {
+      units.push_back(
+          {.name = place->group, .numel = round_up(place->group_numel, kAlignment * ranks)});
+    }
+    UnitLayout& unit = units[position->second];
+    unit.items.push_back(i);
+    unit.ranges.push_back({place->offset, place->offset + items[i].numel});
+  }
+  return units;
+}
+
 }  // namespace
 
 std::vector<UnitLayout> lay_out(std::span<const LayoutItem> items, int64_t unit_numel, int ranks) {
@@ -73,7 +91,7 @@ std::vector<UnitLayout> lay_out(std::span<const LayoutItem> items, int64_t unit_
   for (const LayoutItem& item : items) {
     if (std::ranges::count(families, item.family) == 0) families.push_back(item.family);
   }
-  std::vector<UnitLayout> units;
+  std::vector<UnitLayout> units = flat_units(items, ranks);
   for (const int family : families) {
     const std::vector<Block> blocks = blocks_of(items, family, unit_numel);
     for (auto first = blocks.begin(); first != blocks.end();) {

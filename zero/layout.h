@@ -8,13 +8,26 @@
 
 #include "offload/range.h"
 
-// How parameters are packed into units. It depends on the model and the number of ranks alone.
+// How parameters are packed into units. It is the same on every rank.
+//
+// Note [Flat groups]
+// cuDNN runs an RNN from one buffer in a layout of its own, which LibTorch looks for in the storage
+// of the first weight; failing that, it warns and makes a copy in every forward. So such weights
+// form a unit in that layout, and the first one's storage spans all of it.
 namespace tessera::zero {
 
 using offload::Range;
 
-/// Every parameter and every shard starts at a multiple of this many elements.
+/// Every shard, and every parameter outside a flat group, starts at a multiple of this many
+/// elements.
 inline constexpr int64_t kAlignment = 16;
+
+/// A place in a buffer whose layout is given. See Note [Flat groups].
+struct FlatPlace {
+  std::string group;
+  int64_t group_numel = 0;
+  int64_t offset = 0;
+};
 
 struct LayoutItem {
   std::string name;  ///< Dots separate the modules on its path.
@@ -22,6 +35,7 @@ struct LayoutItem {
   int family = 0;  ///< Items share a unit only within a family.
   /// The module that forms its unit, if the user chose one.
   std::optional<std::string> unit = {};
+  std::optional<FlatPlace> flat = {};  ///< It overrides the family and the unit.
 };
 
 struct UnitLayout {

@@ -49,12 +49,18 @@ at::Tensor Parameter::vacant(const at::TensorOptions& options, const std::string
   return vacant_tensor(sizes, strides, options, message);
 }
 
+at::Tensor Parameter::new_home(const at::TensorOptions& options) const {
+  at::Tensor home = vacant(options, absence_);
+  home.storage().set_nbytes(reach * home.itemsize());
+  return home;
+}
+
 void Parameter::take_over(const at::TensorOptions& options, bool keep_storage) {
   const bool suits = tensor.dtype() == options.dtype() && tensor.device() == options.device() &&
                      tensor.strides() == at::IntArrayRef(strides) && tensor.storage_offset() == 0 &&
-                     tensor.storage().nbytes() == tensor.nbytes();
+                     tensor.storage().nbytes() == reach * tensor.itemsize();
   tensor.mutable_grad().reset();
-  if (!keep_storage || !suits) tensor.set_data(vacant(options, absence_));
+  if (!keep_storage || !suits) tensor.set_data(new_home(options));
   home_ = tensor.variable_data();
   unbind();
 }
@@ -68,11 +74,11 @@ void Parameter::leave_aliases() {
   std::erase_if(followers_, [](const c10::Storage& each) { return each.use_count() == 1; });
   if (home_.storage().use_count() == 1) return;
   const c10::InferenceMode for_training(false);
-  const at::Tensor next = vacant(home_.options(), absence_);
+  const at::Tensor next = new_home(home_.options());
   if (is_vacant(storage())) {
     followers_.push_back(home_.storage());
   } else {
-    const at::Tensor copy = flatten(home_).clone();
+    const at::Tensor copy = home_.as_strided({reach}, {1}).clone();
     occupy(*next.storage().unsafeGetStorageImpl(), storage().set_data_ptr(shared_pointer(copy, 0)));
   }
   home_ = next;

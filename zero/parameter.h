@@ -55,11 +55,17 @@ class Parameter {
   size_t index = 0;  ///< Among all of the engine's.
   Unit* unit = nullptr;
   offload::Range range;
-  int64_t steps = 0;     ///< Fused updates that its optimizer state has seen.
-  bool updated = false;  ///< By any optimizer, in this run.
+  /// The elements of the unit that its storage spans. See Note [Flat groups].
+  int64_t reach = 0;
+  /// Of a sharded one, a digest of what this rank has written to it. See Note [Writes to weights].
+  uint32_t writes = 0;
+  uint32_t adoptions = 0;  ///< Times that it was moved, which its version does not count.
+  int64_t steps = 0;       ///< Fused updates that its optimizer state has seen.
+  bool updated = false;    ///< By any optimizer, in this run.
 
  private:
   bool is_in_order(const at::Tensor& whole) const;
+  at::Tensor new_home(const at::TensorOptions& options) const;
 
   at::Tensor home_;
   std::vector<c10::Storage> followers_;  ///< Earlier storages that still follow it.

@@ -63,25 +63,18 @@ Reducer::~Reducer() {
   for (const auto& bucket : buckets_) sequencer_.withdraw(bucket->id);
 }
 
-void Reducer::begin(BackwardPass pass) { pass_ = std::move(pass); }
+void Reducer::begin(BackwardPass pass) {
+  pass_ = std::move(pass);
+  home_ = offload::current_stream(shards_.plan().device);
+  sources_.clear();
+}
 
 void Reducer::take(const Parameter& parameter, const at::Tensor& gradient) {
   if (pass_.factors[shards_.ranks().rank()] == 0) return;
   Bucket& bucket = *bucket_of_[parameter.index];
   used_[parameter.index] = 1;
   if (!parameter.range.empty()) {
-    if (bucket.arrived.empty()) waiting_.push_back(&bucket);
-    const at::Tensor flat = parameter.flatten(in_memory(gradient));
-    const auto [entry, fresh] =
-        bucket.arrived.try_emplace(parameter.range.begin, Piece{parameter.range, flat});
-    if (fresh) {
-      bucket.numel += flat.numel();
-      waiting_numel_ += flat.numel();
-      shards_.store().ledger().count(MemoryKind::buffers, offload::tier_of(flat.device()),
-                                     static_cast<int64_t>(flat.nbytes()));
-    } else {
-      entry->second.values = entry->second.values.add(flat);
-    }
+    keep(bucket, {parameter.range, parameter.flatten(in_memory(gradient))});
   }
   if (++bucket.arrivals == bucket.expected && !bucket.arrived.empty()) {
     bucket.complete = true;
@@ -94,6 +87,30 @@ void Reducer::take(const Parameter& parameter, const at::Tensor& gradient) {
   }
   make_room(bucket);
   shards_.communicator().poll();
+}
+
+void Reducer::keep(Bucket& bucket, Piece piece) {
+  const at::Device device = shards_.plan().device;
+  const std::optional<c10::Stream> stream = offload::current_stream(device);
+  if (bucket.arrived.empty()) waiting_.push_back(&bucket);
+  at::Tensor& kept =
+      bucket.arrived.try_emplace(piece.range.begin, Piece{piece.range, {}}).first->second.values;
+  if (kept.defined()) {
+    const std::vector<offload::Fence> others = sources_.fences_of_others();
+    for (const offload::Fence& fence : others) fence.join(device);
+    if (!others.empty()) offload::record_stream(kept, *stream);
+    kept = kept.add(piece.values);
+  } else {
+    kept = std::move(piece.values);
+    bucket.numel += kept.numel();
+    waiting_numel_ += kept.numel();
+    shards_.store().ledger().count(MemoryKind::buffers, offload::tier_of(device),
+                                   static_cast<int64_t>(kept.nbytes()));
+  }
+  // See Note [The model's streams].
+  sources_.add_current(device);
+  shards_.communicator().follow_current_stream();
+  if (stream != home_) offload::record_stream(kept, *home_);
 }
 
 void Reducer::make_room(const Bucket& current) {
@@ -158,9 +175,9 @@ void Reducer::issue(Bucket& bucket) {
 
   Communicator& communicator = shards_.communicator();
   if (!pass_.holds) {
-    const bool keep = std::exchange(bucket.filled, true);
+    const bool adds = std::exchange(bucket.filled, true);
     return track(communicator.reduce(bucket.unit, pieces, plan.communication.value_or(dtype),
-                                     pass_.factors, keep),
+                                     pass_.factors, /*keep=*/adds),
                  pieces);
   }
   if (!pieces->empty()) {
@@ -201,6 +218,7 @@ void Reducer::track(offload::Fence done, std::shared_ptr<const Pieces> pieces) {
   const Plan& plan = shards_.plan();
   // An accelerator's allocator may hand freed memory straight back to the compute stream.
   in_flight_.push_back({std::move(done), plan.device.is_cpu() ? nullptr : std::move(pieces)});
+  const c10::OptionalStreamGuard at_home(home_);
   while (in_flight_.size() > (plan.overlap ? kUnitsInFlight : 0)) {
     in_flight_.front().done.join(plan.device);
     in_flight_.pop_front();

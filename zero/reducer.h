@@ -53,6 +53,7 @@ class Reducer {
     std::shared_ptr<const Pieces> pieces;
   };
 
+  void keep(Bucket& bucket, Piece piece);
   void issue(Bucket& bucket);
   void send_held(Bucket& bucket);
   Pieces& held_shards(Bucket& bucket);
@@ -66,7 +67,9 @@ class Reducer {
   std::vector<Bucket*> bucket_of_;  ///< By parameter.
   std::vector<uint8_t> used_;
   BackwardPass pass_;
-  std::vector<Bucket*> waiting_;  ///< Those with gradients, by their first arrival.
+  std::optional<c10::Stream> home_;  ///< The caller's, in whose order gradients are freed.
+  offload::StreamSet sources_;       ///< Of this pass's gradients.
+  std::vector<Bucket*> waiting_;     ///< Those with gradients, by their first arrival.
   int64_t waiting_numel_ = 0;
   std::deque<InFlight> in_flight_;
 };

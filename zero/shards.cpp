@@ -4,8 +4,10 @@
 
 #include <utility>
 
+#include "offload/compute.h"
 #include "offload/host/heap.h"
 #include "tessera/error.h"
+#include "zero/intercept/intercept.h"
 
 namespace tessera::zero {
 namespace {
@@ -22,7 +24,7 @@ std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, c
   double trained = 0;
   for (const ParameterSpec& each : parameters) {
     const int family = static_cast<int>(each.dtype) * 4 + each.idle * 2 + each.persistent;
-    items.push_back({each.name, each.tensor.numel(), family, each.unit});
+    items.push_back({each.name, each.tensor.numel(), family, each.unit, each.flat});
     if (!each.idle) trained += static_cast<double>(each.tensor.numel());
   }
   std::vector<PlannedUnit> units;
@@ -66,6 +68,8 @@ void Shards::fill(std::span<const ParameterSpec> specs, std::span<const PlannedU
       Parameter& parameter = *unit.parameters.emplace_back(&parameters_[layout.items[i]]);
       parameter.unit = &unit;
       parameter.range = layout.ranges[i];
+      const std::optional<FlatPlace>& flat = specs[parameter.index].flat;
+      parameter.reach = flat && flat->offset == 0 ? flat->group_numel : parameter.range.size();
       if (ranks_.rank() != 0) continue;
       values[i] = parameter.flatten(source(parameter)).to(at::kCPU).to(plan.dtype);
     }
@@ -99,6 +103,10 @@ void Shards::adopt(Parameter& parameter, const at::Tensor& whole) {
   parameter.leave_aliases();
   Unit& unit = *parameter.unit;
   const at::Tensor flat = parameter.flatten(parameter.tensor);
+  ++parameter.adoptions;
+  if (unit.plan().shards_weights && ranks_.size() > 1) {
+    parameter.writes = checksum(flat.to(unit.plan().dtype));
+  }
   if (whole.defined()) whole.narrow(0, parameter.range.begin, flat.numel()).copy_(flat);
   if (!unit.plan().shards_weights) unit.weights().write(parameter.range, flat);
   const Range owned = parameter.range & unit.owned();
@@ -110,6 +118,13 @@ void Shards::adopt(Parameter& parameter, const at::Tensor& whole) {
     unit.write_values(owned, segment(parameter, flat, owned));
   }
   parameter.move_back();
+}
+
+std::vector<uint32_t> Shards::checksums(std::span<const at::Tensor> values) const {
+  const PauseInterception pause;
+  const at::Tensor sums = offload::checksum(values, store_.options().threads).cpu();
+  const auto* first = static_cast<const uint32_t*>(sums.const_data_ptr());
+  return {first, first + values.size()};
 }
 
 at::Tensor Shards::collect(const Parameter& parameter, int to, at::Device device,
@@ -170,6 +185,17 @@ void Shards::distribute_values(const Parameter& parameter, int from, const at::T
   distribute(parameter, from, flat, options, [&](Range part, const at::Tensor& values) {
     parameter.unit->write_values(part, values);
   });
+}
+
+void Shards::assign(Parameter& parameter, const at::Tensor& flat) {
+  Unit& unit = *parameter.unit;
+  parameter.writes = 0;
+  if (unit.kept() == unit.owned()) return distribute_values(parameter, 0, flat, at::kFloat);
+  const at::Tensor whole = flat.defined() ? flat : at::empty({parameter.range.size()}, at::kFloat);
+  ranks_.broadcast(whole, 0);
+  unit.weights().write(parameter.range, whole.to(unit.plan().dtype));
+  const Range owned = parameter.range & unit.owned();
+  if (!owned.empty()) unit.write_values(owned, segment(parameter, whole, owned));
 }
 
 void Shards::publish(Unit& unit) {

@@ -21,6 +21,7 @@ struct ParameterSpec {
   bool persistent = false;            ///< It stays whole at stage 3.
   bool keep_storage = true;
   std::optional<std::string> unit = {};
+  std::optional<FlatPlace> flat = {};  ///< A group has one dtype, `idle` and `persistent`.
 };
 
 struct PlannedUnit {
@@ -56,6 +57,10 @@ class Shards {
   /// storage. `whole` is its unit's gathered memory, if it has any.
   void adopt(Parameter& parameter, const at::Tensor& whole = {});
 
+  /// Of contiguous tensors on one device, for which it waits.
+  std::vector<uint32_t> checksums(std::span<const at::Tensor> values) const;
+  uint32_t checksum(const at::Tensor& values) const { return checksums({&values, 1}).front(); }
+
   // The rest is for `Sequencer::lockstep`. Flat tensors are in the order of the unit.
 
   /// Brings the owned parts that `read` gives, in fp32 on `device`, together on rank `to`. The
@@ -70,6 +75,9 @@ class Shards {
                   const std::function<void(Range, const at::Tensor&)>& write);
   void distribute_values(const Parameter& parameter, int from, const at::Tensor& flat,
                          const at::TensorOptions& options);
+
+  /// Gives every rank rank 0's `flat`, in fp32 on the host, and touches no other parameter.
+  void assign(Parameter& parameter, const at::Tensor& flat);
 
   /// Starts to send the owned weights to the ranks that keep a copy of them.
   void publish(Unit& unit);

@@ -94,7 +94,7 @@ void Engine::save_16bit_model(const std::filesystem::path& path,
   EngineCore& engine = core();
   if (in_trial()) return;
   const at::ScalarType target = dtype.value_or(this->dtype());
-  engine.call_on_shards("save_16bit_model", [&] {
+  engine.call_on_model("save_16bit_model", [&] {
     require_float(target);
     std::vector<const ModelTensor*> tensors;
     for (const auto* list : {&engine.inventory->parameters(), &engine.inventory->buffers()}) {

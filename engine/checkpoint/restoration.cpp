@@ -119,6 +119,7 @@ LoadReport Restoration::match_model(Catalogue catalogue, const std::vector<std::
   for (const zero::Parameter& parameter : core_.shards->parameters()) {
     const std::optional<Stored> stored = take(core_.inventory->parameters()[parameter.index]);
     if (!stored) continue;
+    replaced_.insert(parameter.index);
     const bool kept = exact_.contains(parameter.index);
     stream(parameter, &*stored, [&parameter, kept](Range part, const at::Tensor& values) {
       // A weight that does not train gets no master from this.
@@ -148,6 +149,13 @@ LoadReport Restoration::match_model(Catalogue catalogue, const std::vector<std::
 }
 
 void Restoration::carry_out() {
+  core_.require_known_parameters();
+  // Whole units are published below, so what stays must be the same on all ranks.
+  std::vector<size_t> staying;
+  for (const zero::Parameter& each : core_.shards->parameters()) {
+    if (!replaced_.contains(each.index)) staying.push_back(each.index);
+  }
+  core_.replicas->require_same(staying);
   core_.sequencer().meet("the end of the checks");
   const std::string earlier = std::exchange(
       core_.broken, "an earlier load failed part of the way; load a checkpoint again");
@@ -162,6 +170,8 @@ void Restoration::carry_out() {
   core_.sequencer().lockstep("the loaded weights", [&] {
     for (zero::Unit& unit : core_.shards->units()) core_.shards->publish(unit);
   });
+  for (const size_t index : replaced_) core_.shards->parameters()[index].writes = 0;
+  core_.statistics->accept();
   core_.broken = earlier;
 }
 

@@ -55,6 +55,7 @@ class Restoration {
   EngineCore& core_;
   fs::path source_;
   std::set<size_t> exact_;
+  std::set<size_t> replaced_;  ///< The parameters that the load brings.
   std::vector<std::function<void()>> changes_;
 };
 

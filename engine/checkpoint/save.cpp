@@ -194,7 +194,7 @@ std::filesystem::path Engine::save_checkpoint(const std::filesystem::path& folde
   if (in_trial()) return folder / destination.tag;
   auto draft = std::make_shared<Draft>();
   bool in_background = false;
-  engine.call_on_shards("save_checkpoint", [&] {
+  engine.call_on_model("save_checkpoint", [&] {
     engine.finish_saving();
     checkpoints::check_tag(destination.tag);
     engine.require_sound_window();

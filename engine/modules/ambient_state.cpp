@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/autocast_mode.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 
 #include <list>
@@ -10,6 +11,7 @@
 #include <unordered_set>
 
 #include "engine/modules/autocast.h"
+#include "offload/streams.h"
 
 namespace tessera {
 namespace {
@@ -55,6 +57,7 @@ AmbientState::AmbientState(const std::vector<at::Tensor>& inputs)
     if (const auto generator = default_generator(device)) {
       generators_.emplace_back(*generator, state_of(*generator));
     }
+    if (const auto stream = offload::current_stream(device)) streams_.push_back(*stream);
     const c10::DeviceType type = device.type();
     if (!at::autocast::is_autocast_available(type)) continue;
     autocast_.emplace_back(type, std::nullopt);
@@ -64,17 +67,30 @@ AmbientState::AmbientState(const std::vector<at::Tensor>& inputs)
   }
 }
 
-void AmbientState::run(const std::function<void()>& fn) const {
+void AmbientState::run(const std::function<void()>& fn) {
+  ends_.clear();
+  for (const c10::Stream& stream : streams_) ends_.emplace_back(stream.device_type());
+  std::list<c10::StreamGuard> on_streams(streams_.begin(), streams_.end());
   auto present = generators_;
   for (auto& [generator, state] : present) state = state_of(generator);
   std::list<AutocastScope> scopes;
   const auto restore = c10::make_scope_exit([&] {
     while (!scopes.empty()) scopes.pop_back();
+    while (!on_streams.empty()) on_streams.pop_back();
     set_states(present);
   });
   set_states(generators_);
   for (const auto& [type, dtype] : autocast_) scopes.emplace_back(type, dtype, autocast_cache_);
   fn();
+}
+
+void AmbientState::join() {
+  for (size_t i = 0; i < ends_.size(); ++i) {
+    const c10::Stream current = *offload::current_stream(streams_[i].device());
+    if (current == streams_[i]) continue;
+    ends_[i].recordOnce(streams_[i]);
+    ends_[i].block(current);
+  }
 }
 
 }  // namespace tessera

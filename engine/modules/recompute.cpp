@@ -108,14 +108,20 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   at::Tensor take(Slot& slot) {
     const std::lock_guard lock(mutex_);  // Each device has a backward thread.
     if (first_run_over_ && !slot.tensor.defined()) refill();
+    ambient_.join();  // This node may run on another stream than the function began on.
     slot.watch.require_unchanged("a weight or an activation of the function");
     return first_run_over_ ? std::exchange(slot.tensor, {}) : slot.tensor;
   }
 
   void refill() {
-    Tensors inputs;
-    for (const auto& kept : inputs_) inputs.push_back(kept ? kept->restore() : at::Tensor());
+    ambient_.run([&] {
+      Tensors inputs;
+      for (const auto& kept : inputs_) inputs.push_back(kept ? kept->restore() : at::Tensor());
+      run_again(inputs);
+    });
+  }
 
+  void run_again(const Tensors& inputs) {
     size_t next = 0;
     const SavedTensorHooks hooks([&](const at::Tensor& saved) -> Unpack {
       fill(next++, saved);
@@ -124,7 +130,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     const at::AutoGradMode with_grad(true);
     const auto finish =
         c10::make_scope_exit([outer = std::exchange(recomputing, true)] { recomputing = outer; });
-    keeping_running_statistics([&] { ambient_.run([&] { rerun_(inputs); }); });
+    keeping_running_statistics([&] { rerun_(inputs); });
     require_same_work(next == slots_.size());
   }
 

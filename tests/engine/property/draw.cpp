@@ -130,6 +130,13 @@ Draw::Draw(uint64_t from_seed) : seed(from_seed) {
   if (dice.one_in(3)) edited_step = dice.between(0, 3);
   if (dice.one_in(3)) false_start = dice.between(0, 3);
   backward_twice = !weighted && dice.one_in(4);
+
+  for (std::optional<int64_t>* step : {&lone_write, &reset_step, &paused_step, &frozen_late}) {
+    if (dice.one_in(3)) *step = dice.between(0, 3);
+  }
+  // LibTorch's Adagrad cannot step without the state that its constructor made.
+  resets_by_hand = dice.one_in(2) && algorithm != Algorithm::adagrad;
+  per_tensor = dice.one_in(2);
 }
 
 std::string Draw::describe() const {
@@ -148,6 +155,12 @@ std::string Draw::describe() const {
   if (poisoned_step) out << ", NaN in step " << *poisoned_step;
   if (edited_step) out << ", an edit in step " << *edited_step;
   if (false_start) out << ", a false start in step " << *false_start;
+  if (lone_write) out << ", a write on one rank in step " << *lone_write;
+  if (reset_step)
+    out << ", a reset " << (resets_by_hand ? "by hand " : "") << "in step " << *reset_step;
+  if (paused_step) out << ", b0 frozen in step " << *paused_step;
+  if (frozen_late) out << ", all frozen after backward in step " << *frozen_late;
+  if (per_tensor) out << ", declared per-tensor";
   if (backward_twice) out << ", two backward passes";
   out << ", saved " << (saves_asynchronously ? "asynchronously " : "") << "after " << saves_at_step
       << " steps and " << saves_at_micro_step << " micro-steps";

@@ -66,6 +66,14 @@ struct Draw {
   /// Steps that begin with an edit of the weights, or with a micro-batch that is dropped again.
   std::optional<int64_t> edited_step, false_start;
   bool backward_twice;
+  /// Steps that begin with a write on one rank, which is refused and undone, or with a reset of the
+  /// first block's optimizer state, by the engine's call or through the optimizer's `state()`.
+  std::optional<int64_t> lone_write, reset_step;
+  bool resets_by_hand;
+  /// Steps with `requires_grad` cleared: in the first block throughout, or everywhere after
+  /// backward.
+  std::optional<int64_t> paused_step, frozen_late;
+  bool per_tensor;  ///< The config declares the main optimizer so.
 
   Leg before, after;
   int64_t saves_at_step;

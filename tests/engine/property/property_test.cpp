@@ -20,15 +20,56 @@ void evaluate(Engine& engine, DrawnNet& model) {
   EXPECT_EQ(engine.world().all_reduce(loss, ReduceOp::max), loss);
 }
 
+void run_stray_batch(Engine& engine, DrawnNet& model) {
+  const Batch batch{40, engine.rank(), engine.rank(), engine.device(), engine.dtype()};
+  engine.backward(engine.forward([&] { return model.loss(batch); }));
+}
+
+void write_on_one_rank(const Draw& draw, Engine& engine, DrawnNet& model) {
+  const StateDict edited = model.edited_parameters();
+  const std::string& name = edited.front().key();
+  const at::Tensor& weight = edited.front().value();
+  const at::Tensor right = engine.get_parameter(name);
+  const bool in_forward = draw.seed % 2 == 0;
+  if (!in_forward && engine.rank() == engine.world_size() - 1) weight.set_data(right + 1);
+  engine.forward([&] {
+    const at::NoGradGuard no_grad;
+    if (in_forward && engine.rank() == 0) weight.add_(1);
+  });
+  if (engine.world_size() > 1) {
+    engine.close_accumulation_window();
+    run_stray_batch(engine, model);
+    EXPECT_THAT(refusal<PeerError>([&] { engine.step(); }), HasSubstr(name));
+    engine.zero_grad();
+  }
+  engine.set_parameter(name, right);
+}
+
+void reset_first_block(const Draw& draw, Engine& engine, DrawnNet& model) {
+  if (!draw.resets_by_hand) return engine.reset_optimizer_state({"b0"});
+  const auto optimizer = engine.optimizer(draw.blocks.front().has_side_optimizer ? "side" : "");
+  for (const at::Tensor& each : model.edited_parameters().values()) {
+    optimizer->state().erase(each.unsafeGetTensorImpl());
+  }
+}
+
+/// Freezes those of `parameters` that train, and adds them to `frozen`.
+void freeze_for_now(const std::vector<at::Tensor>& parameters, std::vector<at::Tensor>& frozen) {
+  for (const at::Tensor& each : parameters) {
+    if (each.requires_grad()) frozen.push_back(each.set_requires_grad(false));
+  }
+}
+
 void begin_step(const Draw& draw, Engine& engine, DrawnNet& model) {
+  if (engine.global_steps() == draw.lone_write) write_on_one_rank(draw, engine, model);
+  if (engine.global_steps() == draw.reset_step) reset_first_block(draw, engine, model);
   if (engine.global_steps() == draw.edited_step) {
     for (const std::string& name : model.edited_parameters().keys()) {
       engine.set_parameter(name, engine.get_parameter(name) * 0.5);
     }
   }
   if (engine.global_steps() == draw.false_start) {
-    const Batch batch{40, engine.rank(), engine.rank(), engine.device(), engine.dtype()};
-    engine.backward(engine.forward([&] { return model.loss(batch); }));
+    run_stray_batch(engine, model);
     engine.zero_grad();
   }
 }
@@ -50,8 +91,12 @@ void train_until(const Draw& draw, Engine& engine, DrawnNet& model, int micro_st
     const Batch batch{engine.global_steps(), engine.rank() * accumulation + micro_step,
                       engine.rank(), engine.device(), engine.dtype()};
     if (micro_step == 0) begin_step(draw, engine, model);
+    std::vector<at::Tensor> frozen;
+    if (batch.step == draw.paused_step) freeze_for_now(model.edited_parameters().values(), frozen);
     run_micro_batch(draw, engine, model, batch);
+    if (batch.step == draw.frozen_late) freeze_for_now(model.parameters(), frozen);
     const StepResult result = engine.step();
+    for (const at::Tensor& each : frozen) each.set_requires_grad(true);
     ASSERT_EQ(result == StepResult::accumulating, micro_step + 1 < accumulation);
     if (result != StepResult::accumulating && engine.rank() == 0) {
       norms.at(batch.step) =

@@ -186,6 +186,7 @@ Engine drawn_engine(const Draw& draw, const Leg& leg, const std::shared_ptr<Draw
   model->recomputes = true;
   std::vector<std::string> settings{c10::str("gradient_clipping=", draw.clipping)};
   std::ranges::copy(leg.settings, back_inserter(settings));
+  if (draw.per_tensor) settings.emplace_back("tessera.per_tensor_optimizer=true");
   EngineOptions options{.world = world};
 
   OptimizerPtr object;
@@ -237,6 +238,19 @@ PlainRun train_plainly(const Draw& draw, SumOrder order) {
     });
     if (step == draw.edited_step) {
       for (const at::Tensor& each : run.model->edited_parameters().values()) each.data().mul_(0.5);
+    }
+    if (step == draw.reset_step) {
+      const OptimizerPtr fresh = main_optimizer(draw, *run.model, /*grouped=*/true);
+      for (const at::Tensor& each : run.model->edited_parameters().values()) {
+        side->state().erase(each.unsafeGetTensorImpl());
+        main->state().erase(each.unsafeGetTensorImpl());
+        const auto first = fresh->state().find(each.unsafeGetTensorImpl());
+        if (first != fresh->state().end()) main->state()[first->first] = std::move(first->second);
+      }
+    }
+    if (step == draw.paused_step) {
+      for (const at::Tensor& each : copy.edited_parameters().values())
+        each.set_requires_grad(false);
     }
     accumulate(draw, step, order, *run.model, copy);
     const double norm = clip(*main, draw.clipping);

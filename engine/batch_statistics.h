@@ -1,0 +1,54 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/module_tree.h"
+#include "zero/comm/ranks.h"
+
+namespace tessera {
+
+/// The running statistics of a model's norms. A forward changes them before anyone knows whether
+/// its batch is any good, so they are put back if the batch is dropped or made them non-finite.
+/// Only `average` waits for the device.
+class BatchStatistics {
+ public:
+  explicit BatchStatistics(const ModuleTree& modules);
+
+  /// Before a forward that may change them.
+  void begin_batch();
+  /// After its backward.
+  void end_batch(bool dropped);
+  /// Puts them back if a batch since the last call has made them non-finite.
+  void mend();
+  /// Takes them as they are, as after a load.
+  void accept();
+
+  /// For the body of a call. Mends them, and sets means and variances to their mean over the ranks
+  /// that `count` and have finite ones.
+  void average(zero::Ranks& ranks, bool count);
+
+ private:
+  /// Tensors of one dtype, with two flat copies and the views of those.
+  struct Group {
+    bool fits() const;
+    void allocate();
+    std::vector<at::Tensor> aliases() const;
+
+    /// They hold all ranks' batches, so this rank's being dropped does not undo them.
+    bool synchronised = false;
+    bool counters = false;
+    std::vector<at::Tensor> tensors = {};
+    at::Tensor kept = {};
+    at::Tensor present = {};
+    std::vector<at::Tensor> kept_views = {};
+    std::vector<at::Tensor> present_views = {};
+  };
+
+  void settle(bool undo);
+
+  std::vector<Group> groups_;
+  bool unchecked_ = false;
+  bool undoable_ = false;  ///< The last forward has had no backward yet.
+};
+
+}  // namespace tessera

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "engine/inventory.h"
+#include "engine/module_tree.h"
+#include "engine/tensor_registry.h"
+#include "zero/layout.h"
+
+namespace tessera {
+
+/// The weights of stock RNN modules, where cuDNN wants them. See Note [Flat groups].
+///
+/// While it lives, `flatten_parameters` leaves them alone: they are flat, and at stage 3 they have
+/// no memory that it could look at.
+class RnnWeights {
+ public:
+  /// Asks the device for the layouts, which for a moment takes twice the largest RNN's memory.
+  RnnWeights(const ModuleTree& modules, const Inventory& inventory,
+             const at::TensorOptions& options);
+
+  /// By parameter. Nothing for one that may lie anywhere.
+  const std::vector<std::optional<zero::FlatPlace>>& places() const { return places_; }
+
+  struct Flat {};
+
+ private:
+  std::vector<std::optional<zero::FlatPlace>> places_;
+  TensorRegistry<Flat> flat_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "zero/shards.h"
+
+// Note [Writes to weights]
+// Users may write to weights by any route, on any rank. Unless all ranks write the same, the next
+// update would keep each shard as its owner has it, which no single process would. It would also
+// erase the evidence, so the ranks compare before every update, and before the model is read out.
+//
+// Of a weight that each rank holds whole, they compare a checksum. A sharded one has no copies, but
+// it is only written while it is gathered or moved, which the engine sees: `Parameter::writes` then
+// takes in a checksum of the result, and stays so until the whole weight is replaced.
+namespace tessera::zero {
+
+/// Checks that the ranks hold one model. See Note [Writes to weights]. All is for the body of a
+/// call.
+class Replicas {
+ public:
+  explicit Replicas(Shards& shards) : shards_(shards), idle_(shards.units().size()) {}
+
+  /// A digest of the whole model, to be said at a meeting before each update.
+  std::string ballot();
+  /// `require_same` for all parameters, unless the ballots are equal.
+  void compare(const Ballots& ballots);
+
+  /// Throws `PeerError` on every rank if they differ in one of these parameters.
+  void require_same(std::span<const size_t> parameters) const;
+  void require_same() const;
+
+  /// Runs `edit`, which may write to the memory of `pinned` units by any route, and which leaves
+  /// the `shared` parameters, given in order, the same on all ranks.
+  void watch(const std::map<Unit*, at::Tensor>& pinned, std::span<const size_t> shared,
+             const std::function<void()>& edit);
+
+ private:
+  /// The last checksum of a unit that no update has changed. It is taken anew only now and then, or
+  /// when a version has changed, since a frozen model may be most of the weights.
+  struct Idle {
+    std::optional<uint64_t> version;
+    uint32_t checksum = 0;
+  };
+
+  Shards& shards_;
+  std::vector<Idle> idle_;  ///< By unit.
+  int64_t ballots_ = 0;
+};
+
+}  // namespace tessera::zero
