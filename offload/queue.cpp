@@ -25,7 +25,7 @@ void destroy_event(c10::Event* event) noexcept {
   try {
     if (event->was_marked_for_recording()) on_device.reset_device(event->device());
   } catch (const std::exception&) {
-    // The device has failed, or has gone at exit.
+    return;  // The device has failed, or has gone at exit, and c10 would print four warnings.
   }
   delete event;
 }
@@ -77,8 +77,10 @@ bool Fence::passed() const {
   return event->query();
 }
 
-Queue::Queue(c10::Device device, Issue issue) : device_(device), issue_(issue) {
-  if (!device.is_cpu()) stream_ = c10::impl::VirtualGuardImpl(device.type()).getNewStream(device);
+Queue::Queue(c10::Device device, Issue issue, Priority priority) : device_(device), issue_(issue) {
+  if (device.is_cpu()) return;
+  stream_ = c10::impl::VirtualGuardImpl(device.type())
+                .getNewStream(device, priority == Priority::urgent ? -1 : 0);
 }
 
 Queue::~Queue() {
