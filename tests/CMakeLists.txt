@@ -11,7 +11,7 @@ add_compile_options("$<$<CONFIG:Sanitize>:-fno-sanitize-address-use-after-scope>
 # For a test program, unless its folder or name says that it may use GPUs.
 function(tessera_hide_gpus name)
   file(RELATIVE_PATH path "${PROJECT_SOURCE_DIR}" "${CMAKE_CURRENT_SOURCE_DIR}/${name}")
-  if(NOT path MATCHES "gpu|mock|kernels")
+  if(NOT path MATCHES "gpu|mock|kernels|bundle")
     target_link_libraries(${name} PRIVATE no_gpus)
   endif()
 endfunction()
