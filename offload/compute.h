@@ -4,7 +4,9 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "kernels/rules.h"
@@ -50,5 +52,8 @@ at::Tensor sum_squares(std::span<const at::Tensor> values, int threads);
 
 /// One int32 per tensor, likewise. Equal bits give equal sums on every device.
 at::Tensor checksum(std::span<const at::Tensor> values, int threads);
+
+/// Why the passes run as ATen operators on this GPU, with the remedy.
+std::optional<std::string> cuda_kernels_obstacle(at::Device gpu);
 
 }  // namespace tessera::offload
