@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <system_error>
 
+#include "engine/files/permissions.h"
 #include "engine/files/text.h"
 #include "tessera/error.h"
 
@@ -139,14 +140,14 @@ bool InputFile::starts_with(std::string_view bytes) const {
   return size_ >= std::ssize(bytes) && read_text(0, std::ssize(bytes)) == bytes;
 }
 
-OutputFile::OutputFile(std::filesystem::path path)
+OutputFile::OutputFile(std::filesystem::path path, const Sources& sources)
     : path_(std::move(path)), partial_path_(path_.string() + ".partial") {
   struct stat status {};
   if (!path_.has_filename() || (stat(path_.c_str(), &status) == 0 && !S_ISREG(status.st_mode))) {
     refuse_file(path_, "is not a regular file", "name a file to write");
   }
   unlink(partial_path_.c_str());  // Left by a run that was killed.
-  fd_ = Descriptor(open(partial_path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  fd_ = create_file(partial_path_, path_, sources);
   if (!fd_) fail("created");
 }
 
@@ -206,8 +207,9 @@ void OutputFile::fail(std::string_view action) {
   fail_call(path_, action, error);
 }
 
-void publish_text(const std::filesystem::path& path, std::string_view text) {
-  OutputFile file(path);
+void publish_text(const std::filesystem::path& path, std::string_view text,
+                  const Sources& sources) {
+  OutputFile file(path, sources);
   file.append(std::as_bytes(std::span(text)));
   file.publish();
 }

@@ -67,11 +67,15 @@ class InputFile {
   int64_t size_ = 0;
 };
 
+/// The files that a new one is made from. Whoever may not read one of them may not read it.
+using Sources = std::vector<std::filesystem::path>;
+
 /// A file that is written as `path`.partial and takes its name once it is whole and durable.
 /// After a failure, or without publish(), it is removed and an older file at `path` is untouched.
+/// From its first byte it has that older file's mode and group, narrowed by `sources`.
 class OutputFile {
  public:
-  explicit OutputFile(std::filesystem::path path);
+  explicit OutputFile(std::filesystem::path path, const Sources& sources = {});
   OutputFile(OutputFile&&) = default;
   ~OutputFile();
 
@@ -96,6 +100,7 @@ class OutputFile {
 };
 
 /// Replaces the file's text durably and at once.
-void publish_text(const std::filesystem::path& path, std::string_view text);
+void publish_text(const std::filesystem::path& path, std::string_view text,
+                  const Sources& sources = {});
 
 }  // namespace tessera::files

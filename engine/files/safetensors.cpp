@@ -225,8 +225,9 @@ void SafetensorsReader::read(const TensorInfo& tensor, int64_t byte_offset,
 }
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
-                                     std::vector<TensorInfo> tensors, const Metadata& metadata)
-    : tensors_(std::move(tensors)), file_(path) {
+                                     std::vector<TensorInfo> tensors, const Metadata& metadata,
+                                     const Sources& sources)
+    : tensors_(std::move(tensors)), file_(path, sources) {
   std::string header;
   try {
     header = compose_header(tensors_, metadata);

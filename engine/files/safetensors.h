@@ -61,7 +61,7 @@ class SafetensorsWriter {
  public:
   /// Takes each tensor's name, dtype and shape, in the order in which the data will come.
   SafetensorsWriter(const std::filesystem::path& path, std::vector<TensorInfo> tensors,
-                    const Metadata& metadata = {});
+                    const Metadata& metadata = {}, const Sources& sources = {});
 
   /// With `offset` and `bytes` filled in.
   const std::vector<TensorInfo>& tensors() const { return tensors_; }
