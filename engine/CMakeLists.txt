@@ -6,8 +6,8 @@ add_subdirectory(monitor)
 tessera_target(tessera_modules LAYER PCH torch SOURCES modules/*.cpp LINK tessera_intercept)
 
 # What lays out, checks and clears a checkpoint's files needs no LibTorch.
-set(_plain checkpoint/folder.cpp checkpoint/format.cpp checkpoint/manifest.cpp
-           checkpoint/shard_files.cpp)
+set(_plain checkpoint/claims.cpp checkpoint/folder.cpp checkpoint/format.cpp checkpoint/lineage.cpp
+           checkpoint/manifest.cpp checkpoint/publishing.cpp checkpoint/shard_files.cpp)
 tessera_target(tessera_checkpoint_files LAYER SOURCES ${_plain} LINK tessera_files)
 
 file(GLOB _checkpoint CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" checkpoint/*.cpp)

@@ -6,9 +6,15 @@ namespace tessera {
 
 void place_buffers(const Inventory& inventory, const FirstValues& values, zero::Ranks& ranks,
                    at::Device device, std::optional<at::ScalarType> dtype) {
+  std::vector<Form> forms;
+  forms.reserve(inventory.buffers().size());
+  for (const ModelTensor& buffer : inventory.buffers()) forms.push_back(values.form_of(buffer));
+  forms = forms_of_rank_0(ranks.sequencer(), std::move(forms));
   std::vector<at::Tensor> placed;
-  for (const ModelTensor& buffer : inventory.buffers()) {
+  for (size_t i = 0; i < forms.size(); ++i) {
+    const ModelTensor& buffer = inventory.buffers()[i];
     const at::Tensor& tensor = buffer.tensor;
+    if (Form::of(tensor) != forms[i]) reform(tensor, forms[i]);
     at::ScalarType target = tensor.scalar_type();
     if (tensor.is_floating_point()) {
       target = buffer.with_statistics ? at::kFloat : dtype.value_or(target);

@@ -70,7 +70,12 @@ void EngineCore::require_unbroken(const std::string& name) const {
 void EngineCore::adopt_moved() {
   for (size_t i = 0; i < buffer_options.size(); ++i) {
     const at::Tensor& buffer = inventory->buffers()[i].tensor;
-    const at::TensorOptions& options = buffer_options[i];
+    // The model chooses a buffer's dtype, except for those that the engine casts.
+    const bool cast = (inventory->buffers()[i].with_statistics || settings().precision.buffers) &&
+                      buffer.is_floating_point() &&
+                      at::isFloatingType(buffer_options[i].dtype().toScalarType());
+    const at::TensorOptions options =
+        cast ? buffer_options[i] : buffer_options[i].dtype(buffer.dtype());
     if (buffer.device() == options.device() && buffer.dtype() == options.dtype()) continue;
     buffer.set_data(buffer.to(options));
   }

@@ -1,9 +1,7 @@
 #include "engine/first_values.h"
 
-#include <set>
-
+#include "engine/checkpoint/matching.h"
 #include "engine/config/nearest.h"
-#include "engine/files/tensors.h"
 #include "engine/modules/recipes.h"
 #include "tessera/error.h"
 
@@ -12,26 +10,27 @@ namespace tessera {
 FirstValues::FirstValues(const Inventory& inventory, const std::filesystem::path& weights,
                          const LogSink& log) {
   if (weights.empty()) return;
-  stored_ = checkpoints::catalogue_of_files(weights);
+  checkpoints::Catalogue unused = checkpoints::catalogue_of_files(weights);
   std::vector<std::string> names;
-  names.reserve(stored_.size());
-  for (const auto& entry : stored_) names.push_back(entry.first);
-  std::set<std::string> unused(names.begin(), names.end());
+  names.reserve(unused.size());
+  for (const auto& entry : unused) names.push_back(entry.first);
+  const auto take = [&](const ModelTensor& tensor) -> const checkpoints::Stored* {
+    auto stored = checkpoints::take_for(tensor, unused, checkpoints::Rivals::refused, weights);
+    if (!stored) return nullptr;
+    return &stored_.emplace(tensor.tensor.unsafeGetTensorImpl(), std::move(*stored)).first->second;
+  };
   std::vector<std::string> missing;
-  for (const auto* list : {&inventory.parameters(), &inventory.buffers()}) {
-    for (const ModelTensor& tensor : *list) {
-      for (const std::string& name : tensor.names) unused.erase(name);
-      const checkpoints::Stored* stored = find(tensor);
-      if (stored == nullptr && list == &inventory.parameters()) missing.push_back(tensor.name());
-      if (stored == nullptr) continue;
-      stored->verify({0, stored->shape.numel()});
-      const at::IntArrayRef sizes = stored->shape.sizes;
-      if (sizes == tensor.tensor.sizes()) continue;
-      throw FileError(c10::str(weights.string(), " has \"", tensor.name(), "\" as ",
-                               files::name_of(stored->dtype, tensor.name()), sizes,
-                               " and the model as ", tensor.tensor.scalar_type(),
-                               tensor.tensor.sizes(),
-                               "; build the model that these weights are for"));
+  for (const ModelTensor& parameter : inventory.parameters()) {
+    if (const checkpoints::Stored* stored = take(parameter)) {
+      checkpoints::require_fits_parameter(parameter, parameter.tensor.sizes(), *stored, weights);
+    } else {
+      missing.push_back(parameter.name());
+    }
+  }
+  for (const ModelTensor& buffer : inventory.buffers()) {
+    if (const checkpoints::Stored* stored = take(buffer)) {
+      forms_[buffer.tensor.unsafeGetTensorImpl()] =
+          checkpoints::form_for_buffer(buffer, {}, *stored, weights);
     }
   }
   if (!missing.empty()) {
@@ -43,18 +42,17 @@ FirstValues::FirstValues(const Inventory& inventory, const std::filesystem::path
   }
   if (unused.empty()) return;
   log(LogLevel::notice, c10::str(weights.string(), " has ", unused.size(), " tensors that the ",
-                                 "model lacks, such as ", files::excerpt(*unused.begin())));
+                                 "model lacks, such as ", files::excerpt(unused.begin()->first)));
 }
 
-const checkpoints::Stored* FirstValues::find(const ModelTensor& tensor) const {
-  for (const std::string& name : tensor.names) {
-    if (const auto found = stored_.find(name); found != stored_.end()) return &found->second;
-  }
-  return nullptr;
+Form FirstValues::form_of(const ModelTensor& buffer) const {
+  const auto found = forms_.find(buffer.tensor.unsafeGetTensorImpl());
+  return found != forms_.end() ? found->second : Form::of(buffer.tensor);
 }
 
 at::Tensor FirstValues::of(const ModelTensor& tensor) const {
-  if (const checkpoints::Stored* stored = find(tensor)) return stored->whole();
+  const auto found = stored_.find(tensor.tensor.unsafeGetTensorImpl());
+  if (found != stored_.end()) return found->second.whole();
   return deferred::is_deferred(tensor.tensor) ? deferred::replay(tensor.tensor) : tensor.tensor;
 }
 

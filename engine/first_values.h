@@ -1,8 +1,10 @@
 #pragma once
 
 #include <filesystem>
+#include <unordered_map>
 
 #include "engine/checkpoint/reader.h"
+#include "engine/forms.h"
 #include "engine/inventory.h"
 
 namespace tessera {
@@ -14,11 +16,12 @@ class FirstValues {
   FirstValues(const Inventory& inventory, const std::filesystem::path& weights, const LogSink& log);
 
   at::Tensor of(const ModelTensor& tensor) const;
+  /// The one in which a buffer takes them.
+  Form form_of(const ModelTensor& buffer) const;
 
  private:
-  const checkpoints::Stored* find(const ModelTensor& tensor) const;
-
-  checkpoints::Catalogue stored_;
+  std::unordered_map<const c10::TensorImpl*, checkpoints::Stored> stored_;
+  std::unordered_map<const c10::TensorImpl*, Form> forms_;
 };
 
 }  // namespace tessera

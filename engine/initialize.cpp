@@ -6,6 +6,7 @@
 
 #include "engine/agreement.h"
 #include "engine/buffers.h"
+#include "engine/checkpoint/shared_folder.h"
 #include "engine/core.h"
 #include "engine/devices.h"
 #include "engine/memory_check.h"
@@ -66,6 +67,7 @@ std::vector<optim::Recipe> examine(EngineCore& core, const Config& config,
                                   optim::resolve_options(options, core.ranks.size()));
   for (const config::Remark& remark : core.resolved.remarks) core.log(remark.level, remark.text);
   compare_configs(core);
+  checkpoints::refuse_node_local_storage(core.resolved.config, core.ranks);
   const Inventory& inventory = core.inventory.emplace(core.model, options.modules);
   for (const ModelTensor& parameter : inventory.parameters()) {
     if (!zero::GradientHooks::is_hooked(parameter.tensor)) continue;

@@ -7,7 +7,9 @@
 #include <iomanip>
 #include <sstream>
 
+#include "engine/checkpoint/buffer_state.h"
 #include "engine/core.h"
+#include "engine/forms.h"
 #include "tessera/error.h"
 
 namespace tessera {
@@ -29,14 +31,21 @@ StateDict EngineCore::whole_state(const StateDictOptions& options, const ReadPar
   const auto insert = [&](const ModelTensor& tensor, const at::Tensor& value) {
     for (const std::string& name : tensor.names) state.insert(name, value);
   };
+  const std::vector<checkpoints::LiveBuffer> buffers = checkpoints::first_buffers(*this);
+  std::vector<Form> forms;
+  forms.reserve(buffers.size());
+  for (const checkpoints::LiveBuffer& each : buffers) forms.push_back(Form::of(each.entry.tensor));
+  forms = forms_of_rank_0(sequencer(), std::move(forms));
   sequencer().lockstep(options.rank0_only ? "the weights for rank 0" : "the weights for all", [&] {
     for (const zero::Parameter& parameter : shards->parameters()) {
       const at::Tensor flat = shards->collect(
           parameter, to, at::kCPU, [&](zero::Range part) { return read(*parameter.unit, part); });
       if (mine) insert(inventory->parameters()[parameter.index], parameter.shape(flat));
     }
-    for (const ModelTensor& buffer : inventory->buffers()) {
-      const at::Tensor own = buffer.tensor.detach();
+    for (size_t i = 0; i < forms.size(); ++i) {
+      const ModelTensor& buffer = buffers[i].entry;
+      at::Tensor own = buffer.tensor.detach();
+      if (Form::of(own) != forms[i]) own = at::empty(forms[i].sizes, forms[i].dtype);
       const bool narrow = own.scalar_type() == at::kHalf || own.scalar_type() == at::kBFloat16;
       const at::Tensor value =
           own.to(at::kCPU, narrow ? at::kFloat : own.scalar_type(), false, /*copy=*/true);

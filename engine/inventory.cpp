@@ -7,6 +7,7 @@
 #include <map>
 
 #include "engine/config/nearest.h"
+#include "engine/modules/tied_names.h"
 #include "tessera/error.h"
 
 namespace tessera {
@@ -85,6 +86,15 @@ Inventory::Inventory(const ModulePtr& model, std::span<const NamedModule> module
     }
     add_module(*each.module, each.name + ".");
   }
+  const auto name_twice = [&](const torch::nn::Module& root, const std::string& prefix) {
+    for (const auto& [first, second] : second_names_in(root)) {
+      if (const auto index = look_up(prefix + first))
+        parameters_[*index].second_name = prefix + second;
+    }
+  };
+  name_twice(*model, "");
+  for (const NamedModule& each : modules) name_twice(*each.module, each.name + ".");
+  for (ModelTensor& buffer : buffers_) buffer.first_sizes = buffer.tensor.sizes().vec();
   check_storages();
 }
 

@@ -27,6 +27,8 @@ struct ModelTensor {
   std::vector<ParameterKind> kinds = {};
   /// Its module keeps running statistics. For a buffer: it is one of them.
   bool with_statistics = false;
+  std::string second_name = {};           ///< One that files may have for it. See `TiedNames`.
+  std::vector<int64_t> first_sizes = {};  ///< A buffer's, when the engine took it.
 };
 
 /// The tensors of an engine's modules, each once, in the order of the module tree.

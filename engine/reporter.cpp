@@ -40,7 +40,9 @@ Config Reporter::begin(const Config& config) {
 
 void Reporter::open(const std::vector<std::shared_ptr<Monitor>>& own) {
   const config::MonitorSettings& settings = core_.settings().monitors;
-  if (core_.ranks.rank() == 0 && !trial_) monitors_ = monitor::Monitors(settings, own, core_.log);
+  if (core_.ranks.rank() == 0 && !trial_) {
+    monitors_ = monitor::Monitors(settings, own, core_.log, core_.lineage.writer);
+  }
   // The other ranks may have been given no monitors, and owe their losses all the same.
   const bool monitored =
       !core_.sequencer().meet("the monitors", monitors_.empty() ? "" : "some")[0].empty();
@@ -118,7 +120,9 @@ void Reporter::after_update(const LossSum& loss, int64_t samples) {
   monitors_.write(measurements);
 }
 
-void Reporter::after_load() { monitors_.resume_at(core_.counters.global_samples); }
+void Reporter::after_load(const checkpoints::Lineage& checkpoint) {
+  monitors_.resume_from({core_.counters.global_samples, checkpoint.writer, checkpoint.number()});
+}
 
 void Reporter::record(const std::string& name, double value) {
   if (name.empty() || !files::is_utf8(name)) {

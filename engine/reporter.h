@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "engine/checkpoint/lineage.h"
 #include "engine/monitor/monitors.h"
 #include "engine/monitor/trial_report.h"
 #include "engine/window.h"
@@ -59,7 +60,9 @@ class Reporter {
 
   /// At a boundary, once the counters have moved. `loss` is that of all ranks.
   void after_update(const LossSum& loss, int64_t samples);
-  void after_load();
+  void after_load(const checkpoints::Lineage& checkpoint);
+  /// From any thread.
+  void after_save_as_latest() { monitors_.note_save(); }
   void record(const std::string& name, double value);
 
  private:

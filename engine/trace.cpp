@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "engine/files/permissions.h"
 #include "offload/memory_names.h"
 #include "tessera/error.h"
 
@@ -18,6 +19,23 @@ double microseconds(Clock::duration duration) {
   return std::chrono::duration<double, std::micro>(duration).count();
 }
 
+/// Leaves an empty file with its permissions in its place.
+void set_earlier_trace_aside(const std::filesystem::path& path) {
+  std::error_code error;
+  if (!is_regular_file(symlink_status(path, error)) || is_empty(path, error)) return;
+  std::filesystem::path aside = path;
+  for (int number = 1; exists(symlink_status(aside, error)); ++number) {
+    aside = path;
+    aside.replace_extension("." + std::to_string(number) + path.extension().string());
+  }
+  rename(path, aside, error);
+  if (error) {
+    files::refuse_file(path, "is an earlier trace that cannot be renamed: " + error.message(),
+                       "choose another path for tessera.trace");
+  }
+  files::create_file(path, aside, {});
+}
+
 }  // namespace
 
 Trace::Trace(std::filesystem::path path, int rank, int ranks)
@@ -27,6 +45,7 @@ Trace::Trace(std::filesystem::path path, int rank, int ranks)
   }
   std::error_code ignored;  // Opening the file tells.
   std::filesystem::create_directories(path_.parent_path(), ignored);
+  set_earlier_trace_aside(path_);
   file_.open(path_);
   constexpr std::array<const char*, 4> kLanes = {"compute", "collectives", "reads", "writes"};
   for (size_t lane = 0; lane < kLanes.size(); ++lane) {

@@ -14,7 +14,8 @@ namespace tessera {
 /// One rank's timeline, streamed to a file in Chrome's trace format. Thread-safe.
 class Trace {
  public:
-  /// With several ranks, "trace.json" becomes "trace.rank0.json" and so on.
+  /// With several ranks, "trace.json" becomes "trace.rank0.json" and so on. An earlier trace of
+  /// that name is kept under the first free number: "trace.1.json".
   Trace(std::filesystem::path path, int rank, int ranks);
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "engine/checkpoint/buffer_state.h"
 #include "engine/checkpoint/reader.h"
 #include "engine/core.h"
 #include "engine/files/tensors.h"
@@ -14,6 +15,19 @@ namespace {
 
 /// `transformers` refuses a file without it.
 const files::Metadata kExportMetadata = {{"format", "pt"}};
+
+/// So that a model that starts afresh takes the buffer as it has become.
+void note_changes(files::Metadata& metadata, const std::string& name,
+                  checkpoints::Changes changes) {
+  if (changes.resized) metadata[checkpoints::kResizedKey + name] = "true";
+  if (changes.retyped) metadata[checkpoints::kRetypedKey + name] = "true";
+}
+
+void spare_checkpoints(const std::filesystem::path& output) {
+  if (!checkpoints::is_own_file(output)) return;
+  files::refuse_file(output, "is a part of the checkpoint, or of another",
+                     "export under another name");
+}
 
 void require_float(at::ScalarType dtype) {
   if (dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16) return;
@@ -50,10 +64,7 @@ std::vector<std::string> export_weights(const std::filesystem::path& checkpoint,
                      "save_checkpoint, or one of its tags");
   }
   const checkpoints::Reader reader(*folder);
-  if (checkpoints::is_own_file(output)) {
-    files::refuse_file(output, "is a part of the checkpoint, or of another",
-                       "export under another name");
-  }
+  spare_checkpoints(output);
   std::set<std::string> weights;
   std::vector<std::string> excluded;
   reader.guarded([&] {
@@ -68,11 +79,17 @@ std::vector<std::string> export_weights(const std::filesystem::path& checkpoint,
     return weights.contains(name) ? dtype : catalogue.at(name).dtype;
   };
   std::vector<files::TensorInfo> infos;
+  files::Metadata metadata = kExportMetadata;
   for (const auto& [name, stored] : catalogue) {
+    note_changes(metadata, name, stored.changes);
     infos.push_back({name, files::name_of(dtype_of(name), name), stored.shape.sizes});
   }
   sort_widest_first(infos, [&](const files::TensorInfo& info) { return dtype_of(info.name); });
-  files::SafetensorsWriter writer(output, infos, kExportMetadata);
+  files::Sources sources = {*folder / checkpoints::kManifest};
+  for (int rank = 0; rank < reader.ranks(); ++rank) {
+    sources.push_back(*folder / checkpoints::shard_name(rank, reader.parsed().sequence()));
+  }
+  files::SafetensorsWriter writer(output, infos, metadata, sources);
   for (const files::TensorInfo& info : infos) {
     const checkpoints::Stored& stored = catalogue.at(info.name);
     const offload::Range all{0, stored.shape.numel()};
@@ -97,11 +114,15 @@ void Engine::save_16bit_model(const std::filesystem::path& path,
   engine.call_on_shards("save_16bit_model", [&] {
     require_float(target);
     std::vector<const ModelTensor*> tensors;
-    for (const auto* list : {&engine.inventory->parameters(), &engine.inventory->buffers()}) {
-      for (const ModelTensor& each : *list) tensors.push_back(&each);
+    for (const ModelTensor& each : engine.inventory->parameters()) tensors.push_back(&each);
+    const std::vector<checkpoints::LiveBuffer> buffers = checkpoints::first_buffers(engine);
+    files::Metadata metadata = kExportMetadata;
+    for (const checkpoints::LiveBuffer& each : buffers) {
+      tensors.push_back(&each.entry);
+      for (const std::string& name : each.entry.names) note_changes(metadata, name, each.changes);
     }
     const auto dtype_of = [&](const ModelTensor* each) {
-      return engine.inventory->is_buffer(each->tensor) ? each->tensor.scalar_type() : target;
+      return engine.inventory->find(each->tensor) ? target : each->tensor.scalar_type();
     };
     sort_widest_first(tensors, dtype_of);
     std::optional<files::SafetensorsWriter> writer;
@@ -114,8 +135,9 @@ void Engine::save_16bit_model(const std::filesystem::path& path,
     if (rank() == 0) {
       const std::filesystem::path file = std::filesystem::absolute(
           path.extension() == ".safetensors" ? path : path / "model.safetensors");
+      spare_checkpoints(file);
       files::create_folder(file.parent_path());
-      writer.emplace(file, infos, kExportMetadata);
+      writer.emplace(file, infos, metadata);
     }
     for (const ModelTensor* each : tensors) {
       at::Tensor values;

@@ -54,6 +54,15 @@ struct Shape {
   std::vector<int64_t> order = {};
 };
 
+/// How a run has changed a buffer since its start.
+struct Changes {
+  bool resized = false;
+  bool retyped = false;
+};
+// In an exported file, these are keys of the metadata, followed by the buffer's name.
+inline const std::string kResizedKey = "tessera.resized:";
+inline const std::string kRetypedKey = "tessera.retyped:";
+
 // These throw for another type, where a loop over it would take null for an empty one.
 inline const Json::array_t& elements_of(const Json& array) {
   return array.get_ref<const Json::array_t&>();

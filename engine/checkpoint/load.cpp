@@ -5,8 +5,11 @@
 #include <climits>
 #include <set>
 
+#include "engine/checkpoint/buffer_state.h"
+#include "engine/checkpoint/claims.h"
 #include "engine/checkpoint/optimizer_state.h"
 #include "engine/checkpoint/schedule_state.h"
+#include "engine/checkpoint/shared_folder.h"
 #include "tessera/error.h"
 #include "zero/comm/message.h"
 
@@ -242,9 +245,9 @@ LoadReport plan_load(Restoration& restoration, const Reader& reader, const LoadO
   EngineCore& core = restoration.core();
   restoration.later([&core] { core.drop_gradients(); });
   if (!options.load_module_only) plan_freezing(restoration, reader);
-  LoadReport report =
-      restoration.match_model(reader.model(counterpart(core, reader)), excluded_from(reader),
-                              options.load_module_strict ? "load_module_strict" : nullptr);
+  LoadReport report = restoration.match_model(
+      model_to_load(restoration, reader, counterpart(core, reader), options.load_module_strict),
+      excluded_from(reader), options.load_module_strict ? "load_module_strict" : nullptr);
   report.client_state = reader.client_state();
   if (options.load_module_only) return report;
   plan_counters(restoration, reader);
@@ -272,23 +275,45 @@ LoadReport plan_or_refuse(Restoration& restoration, const Reader& reader,
   return report;
 }
 
-std::string why_nothing_loads(const std::filesystem::path& folder) {
-  const std::optional<std::filesystem::path> last = checkpoints::last_written(folder);
-  if (std::error_code ignored; !last || !exists(*last / checkpoints::kManifest, ignored)) {
-    return folder.string() + " has no checkpoint to load";
+/// Nothing only if `folder` has no checkpoint.
+std::optional<Reader> open_checkpoint(const std::filesystem::path& folder, const std::string& tag) {
+  if (!tag.empty()) return Reader(checkpoints::find_tag(folder, tag));
+  if (const auto path = checkpoints::find_checkpoint(folder)) return Reader(*path);
+  if (std::error_code ignored; is_regular_file(folder, ignored)) {
+    files::refuse_file(folder, "is a file",
+                       "name the folder given to save_checkpoint, or give weights to load_weights");
   }
-  return c10::str(folder.string(),
-                  " has no checkpoint to load, as it has no file latest; to go on ", "from ",
-                  files::excerpt(last->filename().string()), ", write that name there or ",
-                  "give it as the tag, before a save with keep_last removes it");
+  return {};
 }
 
-/// One of Hugging Face's, in which a `latest` is DeepSpeed's.
+/// Ranks that share no folder can still load from a copy each. Otherwise they learn now, and not
+/// at their first save, that they have nowhere to save.
+void check_sharing(EngineCore& core, const std::filesystem::path& folder, const std::string& tag) {
+  const std::optional<std::string> why = checkpoints::why_not_shared(core.ranks, folder);
+  if (!why) return;
+  std::string own;
+  try {
+    const std::optional<Reader> reader = open_checkpoint(folder, tag);
+    if (reader) own = reader->manifest().at("checksum").dump();
+  } catch (const FileError&) {
+    // The ranks that have no whole copy need the same remedy.
+  }
+  const zero::Ballots copies = core.sequencer().meet("the copies of a checkpoint", own);
+  if (own.empty() || std::ranges::count(copies, own) != std::ssize(copies)) throw FileError(*why);
+  core.log(LogLevel::warning, "each rank loads from its own copy, but " + *why);
+}
+
+/// Whether it has weights of its own, and is no folder of checkpoints that they were exported to.
+/// In one of Hugging Face's, a `latest` is DeepSpeed's.
 bool is_model_folder(const std::filesystem::path& path) {
-  std::error_code ignored;
-  const auto has = [&](const char* name) { return exists(path / name, ignored); };
-  return (has("model.safetensors") || has("model.safetensors.index.json")) &&
-         !has(checkpoints::kManifest) && !checkpoints::last_written(path);
+  const auto has = [&](const char* name) { return !checkpoints::is_missing(path / name); };
+  const auto holds_weights = [](const std::filesystem::path& file) {
+    return (file.extension() == ".safetensors" && !checkpoints::sequence_of(file)) ||
+           file.string().ends_with(".safetensors.index.json");
+  };
+  return std::ranges::any_of(files::entries_of(path), holds_weights) &&
+         !has(checkpoints::kManifest) &&
+         (!has(checkpoints::kLatest) || checkpoints::written_in(path).empty());
 }
 
 Catalogue renamed(const Catalogue& catalogue, const WeightOptions& options) {
@@ -320,28 +345,34 @@ std::optional<LoadReport> Engine::load_checkpoint(const std::filesystem::path& f
   });
   engine.call_on_shards("load_checkpoint", [&] {
     engine.finish_saving();
-    std::optional<std::filesystem::path> path = folder / options.tag;
-    if (options.tag.empty()) {
-      path = checkpoints::find_checkpoint(folder);
-    } else {
-      checkpoints::check_tag(options.tag);
-      checkpoints::require_inside(folder, *path);
-    }
-    std::optional<Reader> reader;
-    if (path) reader.emplace(*path);
+    check_sharing(engine, folder, options.tag);
+    const std::optional<Reader> reader = open_checkpoint(folder, options.tag);
     engine.sequencer().meet(reader ? c10::str("the checkpoint ", reader->manifest().at("checksum"),
                                               " with the options ", options.load_module_only,
                                               options.load_optimizer_states,
                                               options.load_lr_scheduler_states)
                                    : "a folder without checkpoints");
-    if (!reader) return engine.log(LogLevel::warning, why_nothing_loads(folder));
+    if (!reader) {
+      return engine.log(LogLevel::warning, folder.string() + " has no checkpoint to load");
+    }
+    const std::filesystem::path& path = reader->folder();
     engine.optimizers->rescan();
-    Restoration restoration(engine, *path);
+    Restoration restoration(engine, path);
+    if (options.tag.empty() && path != folder &&
+        checkpoints::is_missing(folder / checkpoints::kLatest)) {
+      restoration.log_later(
+          LogLevel::notice,
+          c10::str(folder.string(), " has no file latest, so its newest checkpoint is loaded: ",
+                   path.filename().string()));
+    }
     LoadReport planned = plan_or_refuse(restoration, *reader, options);
     restoration.carry_out();
     report = std::move(planned);
+    // Rank 0 alone changes the folder and the monitors' files.
+    if (options.load_module_only || engine.ranks.rank() != 0) return;
+    engine.lineage.resume(checkpoints::inheritance_of(reader->parsed(), path));
+    engine.reporter.after_load(reader->parsed().lineage());
   });
-  if (report && !options.load_module_only) engine.reporter.after_load();
   return report;
 }
 

@@ -6,12 +6,14 @@
 #include <utility>
 
 #include "engine/files/json_file.h"
+#include "engine/files/mistaken_kind.h"
 #include "engine/files/safetensors.h"
 
 namespace tessera::checkpoints {
 
 Manifest::Manifest(const std::filesystem::path& folder) : path_(folder / kManifest) {
   require_inside(folder, path_);
+  if (std::error_code ignored; !exists(path_, ignored)) files::refuse_deepspeed(folder);
   const std::string text = files::read_json_text(files::InputFile(path_));
   json_ = files::parse_json_object(path_, text);
   guarded([&] {
@@ -30,7 +32,31 @@ Manifest::Manifest(const std::filesystem::path& folder) : path_(folder / kManife
       tensors_.emplace(name, read_tensor(name, tensor));
     }
     json_.erase("tensors");
+    lineage_ = read_lineage();
   });
+}
+
+Lineage Manifest::read_lineage() const {
+  if (!records_lineage()) {
+    const auto sum = json_.at("checksum").get<std::string>();
+    return {sum, {{sum, 1}}};
+  }
+  const Json& recorded = json_.at("lineage");
+  Lineage lineage{recorded.at("writer").get<std::string>()};
+  for (const auto& [writer, count] : members_of(recorded.at("saves"))) {
+    lineage.saves[writer] = integer(count, "its lineage", 1, INT64_MAX / 2);
+  }
+  if (lineage.number() == 0 || lineage.writer.empty() ||
+      lineage.writer.find_first_not_of("0123456789abcdef") != std::string::npos) {
+    refuse("has an impossible writer");
+  }
+  return lineage;
+}
+
+bool Manifest::saved_as_latest() const {
+  std::error_code ignored;
+  return json_.value("latest_as", Json()) ==
+         std::filesystem::canonical(path_.parent_path(), ignored).filename().string();
 }
 
 int64_t Manifest::integer(const Json& value, const std::string& what, int64_t least,
@@ -92,20 +118,32 @@ PiecedTensor Manifest::read_tensor(const std::string& name, const Json& tensor) 
   return result;
 }
 
+void Manifest::list(std::vector<ModelEntry>& entries, const char* key, const std::string& prefix,
+                    int rank) const {
+  guarded([&] {
+    for (const Json& entry : elements_of(json_.at(key))) {
+      if (entry.value("excluded", false)) continue;
+      const std::string common = prefix + entry.at("names").at(0).get<std::string>();
+      const std::string own = rank_prefix(rank) + common;
+      const std::string& stored = tensors_.contains(own) ? own : common;
+      if (!tensors_.contains(stored)) refuse("lacks the tensor " + files::excerpt(stored));
+      entries.push_back({entry.at("names").get<std::vector<std::string>>(),
+                         stored,
+                         {entry.value("resized", false), entry.value("retyped", false)}});
+    }
+  });
+}
+
 std::vector<ModelEntry> Manifest::model(int rank) const {
   std::vector<ModelEntry> entries;
-  const auto add = [&](const Json& entry, const std::string& prefix) {
-    if (entry.value("excluded", false)) return;
-    const std::string common = prefix + entry.at("names").at(0).get<std::string>();
-    const std::string own = rank_prefix(rank) + common;
-    const std::string& stored = tensors_.contains(own) ? own : common;
-    if (!tensors_.contains(stored)) refuse("lacks the tensor " + files::excerpt(stored));
-    entries.push_back({entry.at("names").get<std::vector<std::string>>(), stored});
-  };
-  guarded([&] {
-    for (const Json& entry : elements_of(json_.at("parameters"))) add(entry, kWeights);
-    for (const Json& entry : elements_of(json_.at("buffers"))) add(entry, kBuffers);
-  });
+  list(entries, "parameters", kWeights, rank);
+  list(entries, "buffers", kBuffers, rank);
+  return entries;
+}
+
+std::vector<ModelEntry> Manifest::late_buffers(int rank) const {
+  std::vector<ModelEntry> entries;
+  if (json_.contains("late_buffers")) list(entries, "late_buffers", kBuffers, rank);
   return entries;
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/checkpoint/format.h"
+#include "engine/checkpoint/lineage.h"
 
 namespace tessera::checkpoints {
 
@@ -30,6 +31,7 @@ struct PiecedTensor {
 struct ModelEntry {
   std::vector<std::string> names;  ///< Several if it is tied.
   std::string stored;              ///< The name of the tensor with its values.
+  Changes changes = {};
 };
 
 /// A checkpoint's manifest. All that says where a tensor lies is checked on reading; the state of
@@ -45,8 +47,16 @@ class Manifest {
   int ranks() const { return ranks_; }
   const std::map<std::string, PiecedTensor>& tensors() const { return tensors_; }
 
+  /// One that records none counts as the only save of a writer of its own.
+  const Lineage& lineage() const { return lineage_; }
+  bool records_lineage() const { return json_.contains("lineage"); }
+  /// False once its folder is copied or renamed, which makes that the user's.
+  bool saved_as_latest() const;
+
   /// The weights and buffers that it holds, with the buffers of `rank`.
   std::vector<ModelEntry> model(int rank) const;
+  /// The buffers that were registered after the run began, which are not among those.
+  std::vector<ModelEntry> late_buffers(int rank) const;
 
   /// Runs `work`, and turns a surprise in the manifest's structure into a `FileError`.
   void guarded(const std::function<void()>& work) const;
@@ -56,11 +66,15 @@ class Manifest {
   int64_t integer(const Json& value, const std::string& what, int64_t least, int64_t most) const;
   Shape read_shape(const std::string& what, const Json& tensor) const;
   PiecedTensor read_tensor(const std::string& name, const Json& tensor) const;
+  Lineage read_lineage() const;
+  void list(std::vector<ModelEntry>& entries, const char* key, const std::string& prefix,
+            int rank) const;
 
   std::filesystem::path path_;
   Json json_;
   int64_t sequence_ = 0;
   int ranks_ = 0;
+  Lineage lineage_{.writer = ""};
   std::map<std::string, PiecedTensor> tensors_;
 };
 

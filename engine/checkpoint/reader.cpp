@@ -42,7 +42,7 @@ Stored stored_in(const std::shared_ptr<ShardFiles>& shards,
     }
     return values;
   };
-  return {tensor->second.shape, dtype, verify, read};
+  return {tensor->second.shape, dtype, verify, read, tensor->first};
 }
 
 }  // namespace
@@ -82,10 +82,11 @@ const Stored& Reader::at(const std::string& name) const {
   manifest_->refuse("lacks the tensor " + files::excerpt(name));
 }
 
-Catalogue Reader::model(int rank) const {
+Catalogue Reader::catalogue_of(const std::vector<ModelEntry>& entries) const {
   Catalogue catalogue;
-  for (const ModelEntry& entry : manifest_->model(rank)) {
-    const Stored& stored = at(entry.stored);
+  for (const ModelEntry& entry : entries) {
+    Stored stored = at(entry.stored);
+    stored.changes = entry.changes;
     for (const std::string& name : entry.names) catalogue[name] = stored;
   }
   return catalogue;
@@ -103,14 +104,17 @@ Catalogue catalogue_of_files(const fs::path& path) {
     const auto verify = [path, name, dtype, spelt = info.dtype](Range /*range*/) {
       if (dtype) return;
       files::refuse_file(path, "holds " + files::excerpt(name) + " as " + spelt,
-                         "convert it to F32, F16 or BF16");
+                         "dequantise it with its scale to F32, F16 or BF16");
     };
     const auto read = [weights, name, dtype](Range range) {
       at::Tensor values = at::empty({range.size()}, *dtype);
       weights->read(name, range.begin * values.element_size(), files::bytes_of(values));
       return values;
     };
-    catalogue[name] = {{info.shape}, dtype.value_or(at::kByte), verify, read};
+    const files::Metadata& metadata = weights->metadata_beside(name);
+    const Changes changes{metadata.contains(kResizedKey + name),
+                          metadata.contains(kRetypedKey + name)};
+    catalogue[name] = {{info.shape}, dtype.value_or(at::kByte), verify, read, name, changes};
   }
   return catalogue;
 }

@@ -25,6 +25,9 @@ struct Stored {
   std::function<void(Range)> verify;
   /// Those elements, in the stored order, as a new host tensor. It does not verify them.
   std::function<at::Tensor(Range)> read;
+  /// Its name where it lies, which the names of a tied tensor share.
+  std::string key;
+  Changes changes = {};
 };
 
 using Catalogue = std::map<std::string, Stored>;
@@ -37,6 +40,7 @@ class Reader {
 
   const fs::path& folder() const { return folder_; }
   const Json& manifest() const { return manifest_->json(); }
+  const Manifest& parsed() const { return *manifest_; }
   int ranks() const { return manifest_->ranks(); }
   Config client_state() const;
 
@@ -44,12 +48,15 @@ class Reader {
   /// Throws `FileError` if the manifest lacks it.
   const Stored& at(const std::string& name) const;
   /// The weights and buffers under each of their names, with the buffers of `rank`.
-  Catalogue model(int rank) const;
+  Catalogue model(int rank) const { return catalogue_of(manifest_->model(rank)); }
+  Catalogue late_buffers(int rank) const { return catalogue_of(manifest_->late_buffers(rank)); }
 
   /// Runs `work`, and turns a surprise in the manifest's structure into a `FileError`.
   void guarded(const std::function<void()>& work) const { manifest_->guarded(work); }
 
  private:
+  Catalogue catalogue_of(const std::vector<ModelEntry>& entries) const;
+
   fs::path folder_;
   std::shared_ptr<const Manifest> manifest_;
   Catalogue tensors_;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <set>
 
+#include "engine/checkpoint/buffer_state.h"
+#include "engine/checkpoint/matching.h"
 #include "tessera/error.h"
 
 namespace tessera::checkpoints {
@@ -17,14 +19,6 @@ std::string sample_of(const std::vector<std::string>& names) {
     text += (i == 0 ? "" : ", ") + files::excerpt(names[i]);
   }
   return c10::str(names.size(), " (", text, names.size() > kShown ? ", ...)" : ")");
-}
-
-void require_shape(const Restoration& restoration, const std::string& name, const Stored& stored,
-                   at::IntArrayRef sizes) {
-  if (at::IntArrayRef(stored.shape.sizes) == sizes) return;
-  restoration.refuse(c10::str("has \"", name, "\" in the shape ",
-                              at::IntArrayRef(stored.shape.sizes), " and the model in ", sizes),
-                     "build the model that it is for, or give that tensor another name");
 }
 
 }  // namespace
@@ -75,7 +69,7 @@ void Restoration::stream(const zero::Parameter& parameter, const Stored* stored,
   std::function<at::Tensor(Range)> read = [](Range part) { return at::zeros({part.size()}); };
   bool reorders = false;
   if (stored != nullptr) {
-    require_shape(*this, parameter.name, *stored, parameter.sizes);
+    require_shape(parameter.name, parameter.sizes, *stored, source_);
     reorders = stored->shape.order != Shape::of(parameter.sizes, parameter.strides).order;
     if (!owned.empty()) stored->verify(within(reorders ? parameter.range : owned));
     read = stored->read;
@@ -105,20 +99,19 @@ LoadReport Restoration::match_model(Catalogue catalogue, const std::vector<std::
                                     const char* strictness) {
   LoadReport report{source_};
   const std::set<std::string> left_out(excused.begin(), excused.end());
-  const auto take = [&](const ModelTensor& tensor) {
-    std::optional<Stored> found;
-    for (const std::string& name : tensor.names) {
-      auto node = catalogue.extract(name);
-      if (node && !found) found = std::move(node.mapped());
-    }
-    if (!found)
+  const Rivals rivals = strictness != nullptr ? Rivals::refused : Rivals::left;
+  const auto take = [&](const ModelTensor& tensor, bool needed) {
+    std::optional<Stored> found = take_for(tensor, catalogue, rivals, source_);
+    if (!found && needed)
       (left_out.contains(tensor.name()) ? report.excluded : report.missing)
           .push_back(tensor.name());
     return found;
   };
   for (const zero::Parameter& parameter : core_.shards->parameters()) {
-    const std::optional<Stored> stored = take(core_.inventory->parameters()[parameter.index]);
+    const ModelTensor& entry = core_.inventory->parameters()[parameter.index];
+    const std::optional<Stored> stored = take(entry, /*needed=*/true);
     if (!stored) continue;
+    require_fits_parameter(entry, parameter.sizes, *stored, source_);
     const bool kept = exact_.contains(parameter.index);
     stream(parameter, &*stored, [&parameter, kept](Range part, const at::Tensor& values) {
       // A weight that does not train gets no master from this.
@@ -127,12 +120,9 @@ LoadReport Restoration::match_model(Catalogue catalogue, const std::vector<std::
     });
     later([&parameter] { parameter.tensor.unsafeGetTensorImpl()->bump_version(); });
   }
-  for (const ModelTensor& buffer : core_.inventory->buffers()) {
-    const std::optional<Stored> stored = take(buffer);
-    if (!stored) continue;
-    require_shape(*this, buffer.name(), *stored, buffer.tensor.sizes());
-    stored->verify({0, stored->shape.numel()});
-    later([&buffer, stored] { buffer.tensor.detach().copy_(stored->whole()); });
+  for (const LiveBuffer& buffer : live_buffers(core_)) {
+    const std::optional<Stored> stored = take(buffer.entry, /*needed=*/!buffer.late);
+    if (stored) plan_buffer(*this, buffer, *stored);
   }
   if (!report.excluded.empty()) {
     log_later(LogLevel::notice, "the checkpoint was saved without frozen parameters, and " +

@@ -21,6 +21,7 @@ class Restoration {
   Restoration(EngineCore& core, fs::path source) : core_(core), source_(std::move(source)) {}
 
   EngineCore& core() const { return core_; }
+  const fs::path& source() const { return source_; }
   [[noreturn]] void refuse(const std::string& cause, std::string_view remedy) const;
   /// For a manifest that has passed its checksum, yet says what no save would have.
   [[noreturn]] void refuse_manifest(const std::string& cause) const;

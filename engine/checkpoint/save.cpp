@@ -1,8 +1,8 @@
 #include <ATen/Context.h>
 
+#include "engine/checkpoint/buffer_state.h"
 #include "engine/checkpoint/optimizer_state.h"
 #include "engine/checkpoint/writer.h"
-#include "engine/files/tensors.h"
 #include "engine/trial.h"
 #include "offload/host/limits.h"
 #include "tessera/error.h"
@@ -58,33 +58,6 @@ void draft_parameters(Draft& draft, EngineCore& core, bool exclude_frozen) {
     }
     draft.add_shard(name, parameter, at::kFloat,
                     [&unit](Range part) { return unit.read_values(part, at::kCPU); });
-  }
-}
-
-/// A rank writes a buffer only where its own differs from rank 0's.
-void draft_buffers(Draft& draft, EngineCore& core) {
-  Json& list = draft.common["buffers"] = Json::array();
-  std::vector<std::string> sums;
-  for (const ModelTensor& buffer : core.inventory->buffers()) {
-    if (buffer.tensor.layout() != at::kStrided) {
-      throw UsageError("the buffer \"" + buffer.name() +
-                       "\" is sparse, which a checkpoint cannot " +
-                       "hold; keep it as a plain member instead of registering it");
-    }
-    list.push_back({{"names", buffer.names}});
-    std::string& sum = sums.emplace_back();
-    if (core.ranks.size() == 1) continue;
-    sum = checkpoints::checksum(files::bytes_of(buffer.tensor.detach().cpu().contiguous()));
-  }
-  std::vector<std::string> first;
-  zero::unpack(core.sequencer().meet("the buffers", zero::pack(sums))[0], first);
-  const int rank = core.ranks.rank();
-  for (size_t i = 0; i < sums.size(); ++i) {
-    if (rank != 0 && sums[i] == first[i]) continue;
-    const ModelTensor& buffer = core.inventory->buffers()[i];
-    draft.add_whole(
-        (rank == 0 ? "" : checkpoints::rank_prefix(rank)) + checkpoints::kBuffers + buffer.name(),
-        buffer.tensor);
   }
 }
 
@@ -181,16 +154,29 @@ bool copy_fits(EngineCore& core, const Draft& draft) {
                             "no") == 0;
 }
 
+/// For what runs outside the engine's call, which would name itself.
+void as_part_of_a_save(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const PeerError& error) {
+    throw PeerError(c10::str("Engine::save_checkpoint: ", error.what()));
+  }
+}
+
 }  // namespace
 
 std::filesystem::path Engine::save_checkpoint(const std::filesystem::path& folder,
                                               const SaveOptions& options) {
   EngineCore& engine = core();
   engine.require_between_calls("Engine::save_checkpoint");
+  ++engine.lineage.saves[engine.lineage.writer];
   const checkpoints::Destination destination{
-      std::filesystem::absolute(folder.empty() ? "." : folder),
-      options.tag.empty() ? c10::str("global_step", global_steps()) : options.tag,
-      options.save_latest, options.keep_last};
+      .root = std::filesystem::absolute(folder.empty() ? "." : folder),
+      .tag = options.tag.empty() ? c10::str("global_step", global_steps()) : options.tag,
+      .chosen_by_user = !options.tag.empty(),
+      .latest = options.save_latest,
+      .keep_last = options.keep_last,
+      .run = engine.lineage};
   if (in_trial()) return folder / destination.tag;
   auto draft = std::make_shared<Draft>();
   bool in_background = false;
@@ -219,20 +205,27 @@ std::filesystem::path Engine::save_checkpoint(const std::filesystem::path& folde
                  "waits while it is written");
     }
   });
-  auto write = [draft = std::move(draft), destination, &mesh = engine.ranks.mesh(),
-                lane = kFirstSaveLane + static_cast<int>(engine.number)]() mutable {
-    try {
-      checkpoints::write(*std::exchange(draft, nullptr), destination, mesh, lane);
-    } catch (const PeerError& error) {
-      throw PeerError(c10::str("Engine::save_checkpoint: ", error.what()));
-    }
+  std::shared_ptr<checkpoints::Writer> writer;
+  as_part_of_a_save([&] {
+    writer = std::make_shared<checkpoints::Writer>(
+        destination, engine.ranks.mesh(), kFirstSaveLane + static_cast<int>(engine.number));
+  });
+  const checkpoints::Claim claim = writer->claim();
+  // The copy and the folder's lock go as soon as it has run.
+  auto write = [draft = std::move(draft), writer = std::move(writer), &engine]() mutable {
+    as_part_of_a_save([&] {
+      std::exchange(writer, nullptr)->write(*std::exchange(draft, nullptr), [&] {
+        engine.reporter.after_save_as_latest();
+      });
+    });
   };
   if (in_background) {
     engine.saving = std::async(std::launch::async, std::move(write));
   } else {
     write();
   }
-  return folder / destination.tag;
+  for (const std::string& warning : claim.warnings) engine.log(LogLevel::warning, warning);
+  return folder / claim.tag;
 }
 
 void Engine::wait_for_checkpoint() { core().finish_saving(); }

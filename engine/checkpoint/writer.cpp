@@ -14,14 +14,22 @@
 namespace tessera::checkpoints {
 namespace {
 
+constexpr const char* kNotSaved = "the checkpoint was not saved, and earlier ones are intact";
+
 /// Returns this rank's descriptions of its tensors.
-Json write_shard(const Draft& draft, const fs::path& path, int rank) {
+Json write_shard(const Draft& draft, const fs::path& path, int rank,
+                 const files::Sources& sources) {
+  // The sequence is new in rank 0's folder.
+  if (std::error_code ignored; fs::exists(path, ignored)) {
+    files::refuse_file(path, "belongs to another checkpoint, which rank 0 cannot see",
+                       "save to one folder that all ranks share");
+  }
   std::vector<files::TensorInfo> infos;
   infos.reserve(draft.entries.size());
   for (const Entry& entry : draft.entries) {
     infos.push_back({entry.name, files::name_of(entry.dtype, entry.name), {entry.range.size()}});
   }
-  files::SafetensorsWriter writer(path, infos);
+  files::SafetensorsWriter writer(path, infos, {}, sources);
   Json tensors = Json::object();
   for (const Entry& entry : draft.entries) {
     Json piece = {{"rank", rank},
@@ -52,7 +60,7 @@ bool within_limits(const Json& node, int64_t depth, int64_t& values) {
 }
 
 void publish(Json manifest, const std::vector<std::string>& reports, const Destination& to,
-             int64_t sequence) {
+             int64_t sequence, const files::Sources& sources) {
   const fs::path folder = to.root / to.tag;
   Json tensors = Json::object();
   for (size_t rank = 0; rank < reports.size(); ++rank) {
@@ -75,6 +83,7 @@ void publish(Json manifest, const std::vector<std::string>& reports, const Desti
   manifest["version"] = kVersion;
   manifest["sequence"] = sequence;
   if (to.latest) manifest["latest_as"] = to.tag;
+  manifest["lineage"] = {{"writer", to.run.writer}, {"saves", to.run.saves}};
   manifest["tensors"] = std::move(tensors);
   const std::string text = seal(manifest);
   int64_t values = 1;  // The checksum.
@@ -82,7 +91,7 @@ void publish(Json manifest, const std::vector<std::string>& reports, const Desti
     files::refuse_file(folder / kManifest, "would be too large or too deeply nested to load",
                        "save fewer tensors, and an optimizer's long lists as tensors");
   }
-  files::publish_text(folder / kManifest, text);
+  files::publish_text(folder / kManifest, text, sources);
 }
 
 /// Runs `work` on every rank, and returns their results or throws the first failure on all.
@@ -108,39 +117,53 @@ std::vector<std::string> together(zero::Mesh& mesh, int lane, const char* outcom
 
 }  // namespace
 
-void write(const Draft& draft, const Destination& to, zero::Mesh& mesh, int lane) {
-  const bool leads = mesh.rank() == 0;
-  const char* outcome = "the checkpoint was not saved, and earlier ones are intact";
+Writer::Writer(Destination destination, zero::Mesh& mesh, int lane)
+    : to_(std::move(destination)), mesh_(mesh), lane_(lane) {
+  const std::vector<std::string> results = together(mesh, lane, kNotSaved, [&]() -> std::string {
+    if (mesh.rank() != 0) return "";
+    // It gives up before the other ranks do. A lone rank's time-out may be 0.
+    lock_ = std::make_unique<RootLock>(
+        to_.root, (mesh.timeout().count() > 0 ? mesh.timeout() : WorldOptions().timeout) / 2);
+    const Claim own = claim_tag(to_);
+    return zero::pack(own.tag, own.warnings, own.predecessor.string(), open_tag(to_.root, own.tag));
+  });
+  std::string predecessor;
+  zero::unpack(results[0], claim_.tag, claim_.warnings, predecessor, sequence_);
+  claim_.predecessor = predecessor;
+  to_.tag = claim_.tag;
+}
+
+void Writer::write(const Draft& draft, const std::function<void()>& on_latest) const {
+  const bool leads = mesh_.rank() == 0;
+  const char* outcome = kNotSaved;
   const auto as_leader = [&](const std::function<void()>& work) {
-    together(mesh, lane, outcome, [&] {
+    together(mesh_, lane_, outcome, [&] {
       if (leads) work();
       return "";
     });
   };
-  std::optional<RootLock> lock;
-  const int64_t sequence = std::stoll(together(mesh, lane, outcome, [&]() -> std::string {
-    if (!leads) return "";
-    // It gives up before the other ranks do. A lone rank's time-out may be 0.
-    lock.emplace(to.root,
-                 (mesh.timeout().count() > 0 ? mesh.timeout() : WorldOptions().timeout) / 2);
-    return std::to_string(open_tag(to.root, to.tag));
-  })[0]);
+  const files::Sources sources = {claim_.predecessor};
   try {
-    const std::vector<std::string> reports = together(mesh, lane, outcome, [&] {
-      const fs::path folder = to.root / to.tag;
+    const std::vector<std::string> reports = together(mesh_, lane_, outcome, [&] {
+      const fs::path folder = to_.root / to_.tag;
       if (!leads) files::create_folder(folder);
       const Json tensors =
-          write_shard(draft, folder / shard_name(mesh.rank(), sequence), mesh.rank());
+          write_shard(draft, folder / shard_name(mesh_.rank(), sequence_), mesh_.rank(), sources);
       return Json{{"own", draft.own}, {"tensors", tensors}}.dump();
     });
-    as_leader([&] { publish(draft.common, reports, to, sequence); });
+    as_leader([&] { publish(draft.common, reports, to_, sequence_, sources); });
     outcome = "the checkpoint is saved and loads by its tag, but the folder could not be updated";
     as_leader([&] {
-      if (to.latest) files::publish_text(to.root / "latest", to.tag);
-      tidy(to.root, to.keep_last);
+      if (to_.latest) {
+        publish_latest(to_.root, to_.tag);
+        on_latest();
+      } else {
+        tidy(to_.root);
+      }
+      prune(to_.root, to_.run, to_.keep_last);
     });
   } catch (const FileError&) {
-    if (leads) tidy(to.root, 0);  // A full disk should not stay full.
+    if (leads) tidy(to_.root);  // A full disk should not stay full.
     throw;
   }
 }

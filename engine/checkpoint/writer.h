@@ -1,22 +1,35 @@
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <string>
 
+#include "engine/checkpoint/claims.h"
 #include "engine/checkpoint/draft.h"
-#include "engine/checkpoint/folder.h"
+#include "engine/checkpoint/publishing.h"
 #include "zero/comm/mesh.h"
 
 namespace tessera::checkpoints {
 
-struct Destination {
-  fs::path root;
-  std::string tag;
-  bool latest = true;
-  int keep_last = 0;
-};
+/// One save. Both steps are collective under the mesh's tag `lane`, so any thread may take them,
+/// and throw `FileError` on every rank if one fails. See Note [Publishing].
+class Writer {
+ public:
+  /// Settles the tag, and keeps other saves out of the folder from now on.
+  Writer(Destination destination, zero::Mesh& mesh, int lane);
 
-/// Collective, under the mesh's tag `lane`, so any thread may call it. Throws `FileError` on every
-/// rank if any could not write. See Note [Publishing].
-void write(const Draft& draft, const Destination& destination, zero::Mesh& mesh, int lane);
+  const Claim& claim() const { return claim_; }
+
+  /// Rank 0 calls `on_latest` once the checkpoint has become the latest.
+  void write(const Draft& draft, const std::function<void()>& on_latest) const;
+
+ private:
+  Destination to_;
+  zero::Mesh& mesh_;
+  int lane_;
+  std::unique_ptr<RootLock> lock_;
+  Claim claim_;
+  int64_t sequence_ = 0;
+};
 
 }  // namespace tessera::checkpoints

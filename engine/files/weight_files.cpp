@@ -5,6 +5,7 @@
 #include <system_error>
 
 #include "engine/files/json_file.h"
+#include "engine/files/mistaken_kind.h"
 
 namespace tessera::files {
 namespace {
@@ -74,6 +75,10 @@ const TensorInfo* WeightFiles::find(std::string_view name) const {
   return entry == reader_of_.end() ? nullptr : readers_[entry->second].find(name);
 }
 
+const Metadata& WeightFiles::metadata_beside(const std::string& name) const {
+  return readers_[reader_of_.at(name)].metadata();
+}
+
 void WeightFiles::read(std::string_view name, int64_t byte_offset,
                        std::span<std::byte> into) const {
   const auto entry = reader_of_.find(name);
@@ -115,6 +120,7 @@ void WeightFiles::add_folder(const fs::path& folder) {
   }
   for (const fs::path& file : files_ending_in(folder, ".safetensors")) add_file(file);
   if (readers_.empty()) {
+    refuse_deepspeed(folder);
     refuse_file(
         folder, "has no *.safetensors file",
         "check the path and its permissions, or convert .bin and .pt weights to safetensors");

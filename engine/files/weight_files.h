@@ -24,6 +24,8 @@ class WeightFiles {
   std::vector<std::string> names() const;
   /// Null if no file has such a tensor.
   const TensorInfo* find(std::string_view name) const;
+  /// Of the file that has this tensor.
+  const Metadata& metadata_beside(const std::string& name) const;
 
   /// Fills `into` from the tensor's data, starting `byte_offset` into it.
   void read(std::string_view name, int64_t byte_offset, std::span<std::byte> into) const;

@@ -4,8 +4,8 @@
 #include <array>
 #include <charconv>
 #include <exception>
-#include <fstream>
-#include <limits>
+
+#include "engine/monitor/csv_rows.h"
 
 namespace tessera::monitor {
 namespace {
@@ -32,29 +32,10 @@ std::string shortest_text(double value) {
   return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
 }
 
-/// Cuts off a torn last line, and the rows at the end that are past `samples`. If the file ends in
-/// `newer`, those that come before that count as its end.
-void trim(const std::filesystem::path& path, int64_t samples, const std::string& newer = "") {
-  if (!std::filesystem::is_regular_file(path)) return;
-  std::ifstream lines(path, std::ios::binary);
-  if (!lines) return;
-  std::string end(newer.size(), '\0');
-  lines.seekg(-std::ssize(end), std::ios::end).read(end.data(), std::ssize(end));
-  const std::string moved = end == newer ? newer : "";
-  const uintmax_t older = std::filesystem::file_size(path) - moved.size();
-  lines.clear();
-  lines.seekg(0);
-  uintmax_t kept = 0;
-  uintmax_t passed = 0;
-  for (std::string line; passed < older && std::getline(lines, line) && !lines.eof();) {
-    int64_t row = 0;
-    std::from_chars(line.data(), line.data() + line.size(), row);
-    passed += line.size() + 1;
-    if (row <= samples) kept = passed;
-  }
-  if (lines.bad()) return;
-  std::filesystem::resize_file(path, kept);
-  if (!moved.empty()) append_to(path, moved);
+uintmax_t size_of(const std::filesystem::path& path) {
+  std::error_code missing;
+  const uintmax_t size = std::filesystem::file_size(path, missing);
+  return missing ? 0 : size;
 }
 
 }  // namespace
@@ -74,38 +55,52 @@ const std::filesystem::path& CsvMonitor::file_of(const std::string& name) {
 }
 
 void CsvMonitor::write_row(const Measurement& measurement) {
-  const bool first = !files_.contains(measurement.name);
   const std::filesystem::path& path = file_of(measurement.name);
-  if (resumed_at_ && measurement.samples > *resumed_at_ &&
-      trimmed_.insert(measurement.name).second) {
-    trim(path, *resumed_at_, rows_at_resume_[measurement.name]);
-  } else if (first) {
-    trim(path, std::numeric_limits<int64_t>::max());
-  }
-  std::error_code missing;
-  const bool headed = std::filesystem::file_size(path, missing) > 0 && !missing;
   const std::string row =
       std::to_string(measurement.samples) + ',' + shortest_text(measurement.value) + '\n';
-  append_to(path, (headed ? "" : "step," + heading_of(measurement.name) + '\n') + row);
-  if (resumed_at_ && !trimmed_.contains(measurement.name)) rows_at_resume_[measurement.name] += row;
+  uintmax_t size = size_of(path);
+  const auto end = ends_.find(measurement.name);
+  const bool goes_on =
+      end != ends_.end() && end->second.size == size && end->second.samples <= measurement.samples;
+  if (!goes_on) {
+    drop_torn_row(path);
+    size = size_of(path);
+  }
+  const std::string heading = size > 0 ? "" : "step," + heading_of(measurement.name) + '\n';
+  if (!goes_on) {
+    journal().note(path.filename(),
+                   {{size + heading.size(), journal().writer(), checksum_of(row)}});
+  }
+  append_to(path, heading + row);
+  ends_[measurement.name] = {size + heading.size() + row.size(), measurement.samples};
+}
+
+void CsvMonitor::supersede(const Origin& origin) {
+  ends_.clear();
+  const Journal::Contents contents = journal().read(origin);
+  for (const auto& [file, stretches] : contents.stretches) {
+    journal().note(file,
+                   drop_rows(folder() / file, stretches, contents.superseded, origin.samples));
+  }
 }
 
 void CsvMonitor::write(std::span<const Measurement> measurements) {
+  if (measurements.empty()) return;
+  const auto lock = journal().lock();
   std::exception_ptr failure;
-  for (const Measurement& measurement : measurements) {
+  const auto attempt = [&](const auto& work) {
     try {
-      write_row(measurement);
+      work();
     } catch (const std::exception&) {
       failure = std::current_exception();  // The other files may be sound.
     }
+  };
+  if (const Origin* origin = passed_by(measurements)) {
+    attempt([&] { supersede(*origin); });
+    forget_origin();  // Another try would take the rows that follow too.
   }
+  for (const Measurement& measurement : measurements) attempt([&] { write_row(measurement); });
   if (failure) std::rethrow_exception(failure);
-}
-
-void CsvMonitor::resume_at(int64_t samples) {
-  resumed_at_ = samples;
-  rows_at_resume_.clear();
-  trimmed_.clear();
 }
 
 }  // namespace tessera::monitor

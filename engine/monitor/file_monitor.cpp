@@ -3,18 +3,22 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <boost/crc.hpp>
 #include <cerrno>
 #include <cstdlib>
 #include <string>
 #include <system_error>
+#include <utility>
 
 #include "engine/files/file.h"
 
 namespace tessera::monitor {
 
-FileMonitor::FileMonitor(const std::filesystem::path& folder, std::string_view config_key)
-    : folder_(std::filesystem::absolute(folder.empty() ? "." : folder)) {
+FileMonitor::FileMonitor(const std::filesystem::path& folder, std::string_view config_key,
+                         std::string writer)
+    : folder_(std::filesystem::absolute(folder.empty() ? "." : folder)),
+      journal_(folder_, std::move(writer)) {
   std::error_code error;
   std::filesystem::create_directories(folder_, error);
   if (!error) {
@@ -27,6 +31,25 @@ FileMonitor::FileMonitor(const std::filesystem::path& folder, std::string_view c
   }
   files::refuse_file(folder_, "cannot be written: " + error.message(),
                      "point " + std::string(config_key) + ".output_path at a writable folder");
+}
+
+void FileMonitor::resume_from(const Origin& origin) {
+  origin_ = origin;
+  is_attempt_ = true;
+  const auto lock = journal_.lock();
+  journal_.note_resume(origin);
+}
+
+void FileMonitor::note_save() {
+  if (!is_attempt_) return;
+  const auto lock = journal_.lock();
+  journal_.note_save();
+  is_attempt_ = false;
+}
+
+const Origin* FileMonitor::passed_by(std::span<const Measurement> measurements) const {
+  const auto is_past = [&](const Measurement& each) { return each.samples > origin_->samples; };
+  return origin_ && std::ranges::any_of(measurements, is_past) ? &*origin_ : nullptr;
 }
 
 void append_to(const std::filesystem::path& path, std::string_view bytes) {

@@ -2,8 +2,11 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
+#include <string>
 #include <string_view>
 
+#include "engine/monitor/journal.h"
 #include "tessera/monitor.h"
 
 namespace tessera::monitor {
@@ -12,17 +15,26 @@ namespace tessera::monitor {
 class FileMonitor : public Monitor {
  public:
   /// Creates the folder. Throws `FileError` if no file can be made there, naming `config_key`.
-  FileMonitor(const std::filesystem::path& folder, std::string_view config_key);
+  FileMonitor(const std::filesystem::path& folder, std::string_view config_key, std::string writer);
 
-  /// A checkpoint of so many samples was loaded. If training then goes on, it supersedes what an
-  /// interrupted run had measured past that point.
-  virtual void resume_at(int64_t samples) = 0;
+  /// A checkpoint was loaded. If training then goes on, it supersedes what an interrupted run had
+  /// measured past that point. See Note [Whose points].
+  void resume_from(const Origin& origin);
+  /// This run has a latest checkpoint of its own now. It may run beside `write`.
+  void note_save();
 
  protected:
   const std::filesystem::path& folder() const { return folder_; }
+  const Journal& journal() const { return journal_; }
+  /// The checkpoint that `measurements` are the first to go past, or null.
+  const Origin* passed_by(std::span<const Measurement> measurements) const;
+  void forget_origin() { origin_.reset(); }
 
  private:
   std::filesystem::path folder_;
+  Journal journal_;
+  std::optional<Origin> origin_;
+  bool is_attempt_ = false;  ///< It has resumed, and not saved since.
 };
 
 /// Appends all of `bytes` to a file, which it creates if need be, or nothing. Throws `FileError`.

@@ -17,13 +17,15 @@ class Monitors {
   Monitors() = default;
   /// Throws `FileError` for a folder that cannot be written.
   Monitors(const config::MonitorSettings& settings,
-           const std::vector<std::shared_ptr<Monitor>>& own, LogSink log);
+           const std::vector<std::shared_ptr<Monitor>>& own, LogSink log,
+           const std::string& writer);
 
   bool empty() const { return all_.empty(); }
   /// A monitor that throws gets one warning, until a like write has worked. Training must go on.
   void write(std::span<const Measurement> measurements);
-  /// See `FileMonitor::resume_at`.
-  void resume_at(int64_t samples);
+  /// See `FileMonitor`. Neither throws.
+  void resume_from(const Origin& origin);
+  void note_save();
 
  private:
   struct Entry {

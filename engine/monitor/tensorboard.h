@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <string>
 
 #include "engine/monitor/file_monitor.h"
 
@@ -9,14 +9,14 @@ namespace tessera::monitor {
 /// DeepSpeed's `tensorboard`: scalars against samples, in an event file of this run's own.
 class TensorBoardMonitor : public FileMonitor {
  public:
-  explicit TensorBoardMonitor(const std::filesystem::path& folder);
+  TensorBoardMonitor(const std::filesystem::path& folder, const std::string& writer);
 
   void write(std::span<const Measurement> measurements) override;
-  void resume_at(int64_t samples) override { resumed_at_ = samples; }
 
  private:
+  bool would_hide_others(const Origin& origin) const;
+
   std::filesystem::path file_;
-  std::optional<int64_t> resumed_at_;
 };
 
 }  // namespace tessera::monitor

@@ -18,7 +18,7 @@ from pathlib import Path
 from manual import ROOT, blocks_in, read_manual, read_page, tessera_commands
 
 # Any other, such as "c++", would escape the checks.
-LANGUAGES = {"cpp", "json", "sh", "cmake", "text"}
+LANGUAGES = {"cpp", "json", "sh", "cmake", "python", "text"}
 FOLDERS = "cmake|docs|engine|include|integrations|kernels|offload|tests|tools|zero"
 BATCH_KEYS = {"train_batch_size", "train_micro_batch_size_per_gpu"}
 

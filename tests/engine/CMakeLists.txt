@@ -11,7 +11,7 @@ tessera_rank_test(stage3_test RANKS 1 2 3 PCH torch SOURCES stage3/*.cpp
 tessera_test(failure_test PCH torch SOURCES failure/*.cpp LINK engine_harness tessera_launch)
 
 tessera_rank_test(checkpoint_test RANKS 1 2 3 PCH torch SOURCES checkpoint/*.cpp
-                  LINK engine_harness tessera_files)
+                  LINK engine_harness tessera_checkpoint_files)
 target_compile_definitions(checkpoint_test
                            PRIVATE TESSERA_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint/fixtures")
 tessera_test(resume_test PCH torch SOURCES resume/*.cpp LINK engine_harness)

@@ -1,6 +1,7 @@
 #include <algorithm>
 
-#include "engine/checkpoint/folder.h"
+#include "engine/checkpoint/claims.h"
+#include "engine/checkpoint/publishing.h"
 #include "engine/checkpoint/shard_files.h"
 #include "tests/files/raw_file.h"
 #include "tests/fuzz/support.h"
@@ -63,14 +64,17 @@ bool manifest_target(std::string_view input) {
     put("run/step1/" + checkpoints::shard_name(rank, 1),
         test::raw_safetensors(parts[2 + 2 * rank], parts[3 + 2 * rank]));
   }
+  checkpoints::Lineage run;
   const bool loads = passes<FileError>([&] {
     const std::filesystem::path folder = checkpoints::find_checkpoint(root).value();
     promise(folder == manifest.parent_path(), "`latest` leads to a folder beside it");
+    run.resume(checkpoints::inheritance_of(checkpoints::Manifest(folder), folder));
     load(folder);
   });
   // As the next save does after a kill.
   put("run/step1/tessera-unfinished", "");
-  checkpoints::tidy(root, 1);
+  checkpoints::tidy(root);
+  checkpoints::prune(root, run, 1);
   promise(std::filesystem::exists(manifest), "the last checkpoint is kept");
   if (loads) load(manifest.parent_path());
   return loads;

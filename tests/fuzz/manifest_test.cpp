@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "engine/checkpoint/folder.h"
+#include "engine/checkpoint/publishing.h"
 #include "tessera/error.h"
 #include "tests/files/raw_file.h"
 #include "tests/host/scratch.h"
@@ -90,7 +90,7 @@ TEST_F(ACheckpointFolder, WithAnImpossibleManifestIsRefusedAndLeftAlone) {
   EXPECT_THAT(refusal("/sequence", "7"), HasSubstr("its sequence"));
   const fs::path shard = put("step1/" + shard_name(0, 7), "");
   put("step1/tessera-unfinished", "");
-  tidy(path(), 1);
+  tidy(path());
   EXPECT_TRUE(fs::exists(shard));
 }
 

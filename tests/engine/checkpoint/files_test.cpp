@@ -1,38 +1,12 @@
 #include <sys/resource.h>
 
 #include <csignal>
-#include <fstream>
 
 #include "engine/files/weight_files.h"
-#include "tests/engine/harness/reference.h"
+#include "tests/engine/checkpoint/folders.h"
 
 namespace tessera::testing {
 namespace {
-
-namespace fs = std::filesystem;
-
-std::string text_of(const fs::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  return {std::istreambuf_iterator<char>(file), {}};
-}
-
-/// Lets rank 0 alone change files.
-void on_rank_0(const std::function<void()>& change) {
-  World::from_environment().barrier();
-  if (rank() == 0) change();
-  World::from_environment().barrier();
-}
-
-void rewrite(const fs::path& path, const std::string& text) {
-  on_rank_0([&] { std::ofstream(path, std::ios::binary) << text; });
-}
-
-std::set<std::string> names_in(const fs::path& folder) {
-  std::set<std::string> names;
-  for (const auto& entry : fs::directory_iterator(folder)) names.insert(entry.path().filename());
-  World::from_environment().barrier();
-  return names;
-}
 
 class Files : public ::testing::Test {
  protected:
@@ -194,16 +168,30 @@ TEST_F(Files, AreNeverReplacedByAnExport) {
     EXPECT_THAT(refusal<FileError>([&] { export_weights(root, root / name); }),
                 HasSubstr("is a part of the checkpoint"));
   }
+  EXPECT_THAT(
+      refusal<Error>([&] { engine.save_16bit_model(root / "old/rank0.save1.safetensors"); }),
+      HasSubstr("is a part of the checkpoint"));
   on_rank_0([&] { fs::remove(root / "latest"); });
   EXPECT_THROW(export_weights(root / "old", root / "latest"), FileError);
 }
 
-TEST_F(Files, ThatLackLatestAreNamedInTheWarning) {
-  for (const char* tag : {"b", "a"}) engine.save_checkpoint(root, {.tag = tag});
-  on_rank_0([&] { fs::remove(root / "latest"); });
-  Log log;
-  EXPECT_FALSE(Mode().engine(seeded<Oddities>(1), {}, {.log = log.sink()}).load_checkpoint(root));
-  EXPECT_THAT(log.text, HasSubstr("to go on from 'a'"));
+TEST_F(Files, PassTheirPermissionsOnToTheirSuccessorsAndExports) {
+  constexpr fs::perms kPrivate = fs::perms::owner_read | fs::perms::owner_write;
+  engine.save_checkpoint(root, {.tag = "a"});
+  engine.save_16bit_model(root / "live.safetensors");
+  const auto for_each_file = [&](const std::function<void(const fs::path&)>& visit) {
+    on_rank_0([&] {
+      for (const auto& entry : fs::recursive_directory_iterator(root)) {
+        if (entry.is_regular_file()) visit(entry);
+      }
+    });
+  };
+  for_each_file([](const fs::path& file) { fs::permissions(file, kPrivate); });
+  for (const char* tag : {"a", "b"}) engine.save_checkpoint(root, {.tag = tag});
+  engine.save_16bit_model(root / "live.safetensors");
+  on_rank_0([&] { export_weights(root, root / "export.safetensors"); });
+  for_each_file(
+      [&](const fs::path& file) { EXPECT_EQ(fs::status(file).permissions(), kPrivate) << file; });
 }
 
 TEST_F(Files, OfAModelLoadBesideDeepSpeedsLatestButNotInPlaceOfADamagedCheckpoint) {

@@ -115,6 +115,35 @@ TEST(Monitors, WithAFolderThatCannotBeWrittenAreRefusedOnEveryRank) {
               HasSubstr("point csv_monitor.output_path at a writable folder"));
 }
 
+TEST(Monitors, OfAResumedRunKeepTheRowsAndTheTraceOfAnotherInTheSameFiles) {
+  const TemporaryFolder folder = TemporaryFolder::shared();
+  const auto run = [&](const char* checkpoints, double loss, int steps, int save_after) {
+    const auto model = probe();
+    Engine engine = Mode{}.engine(
+        model, {"csv_monitor.enabled=true", "csv_monitor.output_path=" + folder.path().string(),
+                "tessera.trace=" + (folder.path() / "traces/t.json").string()});
+    engine.load_checkpoint(folder.path() / checkpoints);
+    while (engine.global_steps() < steps) {
+      feed(engine, *model, loss);
+      if (engine.global_steps() != save_after) continue;
+      engine.save_checkpoint(folder.path() / checkpoints, {.asynchronous = true});
+    }
+  };
+  run("a", 1, 3, 1);
+  run("b", 2, 4, 4);
+  run("a", 3, 3, 0);  // It never saves, so the next attempt takes its place.
+  run("a", 4, 2, 2);
+  World::from_environment().barrier();
+  std::ifstream rows(folder.path() / "DeepSpeedJobName/Train_Samples_train_loss.csv");
+  std::string losses;
+  for (std::string row; std::getline(rows, row);) losses += row.substr(row.find(',') + 1) + ' ';
+  EXPECT_EQ(losses, "train_loss 1 2 2 2 2 4 ");
+  const std::string trace = world_size() == 1 ? "traces/t" : c10::str("traces/t.rank", rank());
+  for (const char* end : {".json", ".1.json", ".2.json", ".3.json"}) {
+    EXPECT_GT(file_size(folder.path() / (trace + end)), 0);
+  }
+}
+
 TEST(Log, HasOnlyTheOwnershipLineUnlessTheConfigAsks) {
   const auto printed = [](const std::vector<std::string>& settings, const LogSink& sink) {
     ::testing::internal::CaptureStdout();

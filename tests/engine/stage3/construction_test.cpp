@@ -71,7 +71,7 @@ TEST(WeightFiles, ThatDoNotFitAreRefusedOnEveryRankBeforeTheModelChanges) {
   EXPECT_THAT(refused("short.safetensors"),
               HasSubstr("lacks 1 of the model's parameters, such as \"1.bias\""));
   EXPECT_THAT(refused("other.safetensors"),
-              HasSubstr("\"0.weight\" as F32[6, 7] and the model as Float[5, 7]"));
+              HasSubstr("\"0.weight\" in the shape [6, 7] and the model in [5, 7]"));
   EXPECT_THAT(refused("absent.safetensors"), HasSubstr("absent.safetensors"));
   EXPECT_TRUE(near(model->loss({}), seeded<Mlp>(0)->loss({}), 0));
 }

@@ -16,7 +16,8 @@ add_link_options(-fsanitize=fuzzer,address,undefined)
 
 set(parsers engine/config/*.cpp engine/files/*.cpp kernels/rules.cpp
             engine/checkpoint/folder.cpp engine/checkpoint/format.cpp
-            engine/checkpoint/manifest.cpp engine/checkpoint/shard_files.cpp
+            engine/checkpoint/claims.cpp engine/checkpoint/lineage.cpp engine/checkpoint/manifest.cpp
+            engine/checkpoint/publishing.cpp engine/checkpoint/shard_files.cpp
             integrations/data/token_file.cpp integrations/models/model_config.cpp
             integrations/models/rope_keys.cpp integrations/models/specs.cpp
             tests/config/invariants.cpp tests/fuzz/support.cpp)
