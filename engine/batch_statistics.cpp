@@ -50,8 +50,8 @@ std::vector<at::Tensor> BatchStatistics::Group::aliases() const {
   return all;
 }
 
-BatchStatistics::BatchStatistics(const ModuleTree& modules)
-    : groups_{{}, {.counters = true}, {.synchronised = true}, {true, true}} {
+void BatchStatistics::follow(const ModuleTree& modules) {
+  std::vector<Group> found{{}, {.counters = true}, {.synchronised = true}, {true, true}};
   std::unordered_set<const c10::TensorImpl*> seen;
   modules.for_each([&](const torch::nn::Module& module, const std::string& /*prefix*/) {
     const bool synchronised = module.as<SyncBatchNormImpl>() != nullptr;
@@ -60,10 +60,15 @@ BatchStatistics::BatchStatistics(const ModuleTree& modules)
       const bool counter = item.key() == "num_batches_tracked" && buffers.contains("running_mean");
       const bool moment = item.key() == "running_mean" || item.key() == "running_var";
       if ((!counter && !moment) || !seen.insert(item->unsafeGetTensorImpl()).second) continue;
-      groups_[(synchronised ? 2 : 0) + (counter ? 1 : 0)].tensors.push_back(item.value());
+      found[(synchronised ? 2 : 0) + (counter ? 1 : 0)].tensors.push_back(item.value());
     }
   });
-  std::erase_if(groups_, [](const Group& group) { return group.tensors.empty(); });
+  std::erase_if(found, [](const Group& group) { return group.tensors.empty(); });
+  const auto same = [](const Group& a, const Group& b) {
+    return std::ranges::equal(a.tensors, b.tensors, &at::Tensor::is_same);
+  };
+  if (std::ranges::equal(found, groups_, same)) return;
+  groups_ = std::move(found);
   accept();
 }
 

@@ -12,7 +12,10 @@ namespace tessera {
 /// Only `average` waits for the device.
 class BatchStatistics {
  public:
-  explicit BatchStatistics(const ModuleTree& modules);
+  explicit BatchStatistics(const ModuleTree& modules) { follow(modules); }
+
+  /// Starts anew if the modules have other statistics now, as after `replace_module`.
+  void follow(const ModuleTree& modules);
 
   /// Before a forward that may change them.
   void begin_batch();

@@ -152,6 +152,7 @@ Verdict run_update(EngineCore& core) {
                   .loss = loss};
   verdict.applied = mean && !verdict.overflow;
   if (verdict.applied) optimizers.update(used, scale);
+  core.statistics->follow(core.module_tree());
   core.statistics->average(core.ranks, core.contributed);
   return verdict;
 }

@@ -18,7 +18,8 @@ namespace tessera {
 using StateDict = torch::OrderedDict<std::string, at::Tensor>;
 
 struct SaveOptions {
-  /// The name of its folder. By default "global_step<N>".
+  /// The name of its folder. By default "global_step<N>", with a number after it if another run has
+  /// that. One that you choose is refused then.
   std::string tag = {};
   /// Anything of your own that JSON can hold. Rank 0's is saved.
   Config client_state = {};
@@ -35,7 +36,7 @@ struct SaveOptions {
 };
 
 struct LoadOptions {
-  /// By default the one that the folder's `latest` names.
+  /// By default the one that the folder's `latest` names, or would name.
   std::string tag = {};
   /// Refuses a checkpoint that lacks one of the model's tensors, or has one that the model lacks.
   bool load_module_strict = true;

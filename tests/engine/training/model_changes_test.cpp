@@ -138,6 +138,20 @@ TEST(RunningStatistics, ThatWereLoadedSurviveABadBatch) {
   EXPECT_TRUE(near(model->norm->running_mean, at::full({5}, 7.0), 0));
 }
 
+TEST(RunningStatistics, OfANormThatWasAddedLaterAreTheMeanOverRanksToo) {
+  const auto model = seeded<Mlp>(0);
+  Engine engine = Mode().engine(model);
+  const auto norm = model->register_module(
+      "norm", torch::nn::BatchNorm1d(torch::nn::BatchNormOptions(3).affine(false)));
+  model->route = [&](Mlp& net, const at::Tensor& x, const Batch& /*batch*/) {
+    return norm->forward(net.forward(x));
+  };
+  run_batch(engine, *model);
+  const at::Tensor each = engine.world().all_gather(norm->running_mean);
+  engine.step();
+  EXPECT_TRUE(near(norm->running_mean, each.mean(0), 1e-7));
+}
+
 TEST(TheCallersAutocast, HoldsInsideForwardWhateverTheConfigSays) {
   for_each({}, [](const Mode& mode) {
     for (const char* setting :
