@@ -6,7 +6,6 @@
 #include "tessera/error.h"
 
 namespace tessera {
-namespace {
 
 at::Device choose_device(const std::optional<at::Device>& chosen, int local_rank) {
   if (chosen && chosen->is_cpu()) return at::kCPU;
@@ -23,8 +22,6 @@ at::Device choose_device(const std::optional<at::Device>& chosen, int local_rank
   }
   return {at::kCUDA, static_cast<at::DeviceIndex>(index)};
 }
-
-}  // namespace
 
 at::Device claim_device(const std::optional<at::Device>& chosen, zero::Ranks& ranks,
                         const LogSink& /*log*/) {

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "engine/config/resolve.h"
+#include "engine/devices.h"
 #include "engine/planning.h"
 #include "integrations/bench/probes.h"
 #include "offload/host/swap_file.h"
