@@ -224,7 +224,7 @@ Engine Engine::initialize(const ModulePtr& model, const Config& config,
     }
     throw;
   }
-  for (optim::Managed& each : core->optimizers->all()) each.take_over();
+  for (optim::Managed& each : core->optimizers->all()) each.state().take_over();
   core->log(LogLevel::info, ownership_line(*core));
   return Engine(std::move(core));
 }

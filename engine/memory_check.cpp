@@ -35,7 +35,7 @@ int64_t width_of(at::ScalarType dtype) { return static_cast<int64_t>(c10::elemen
 
 Needs needs_of(const zero::Plan& plan, const offload::StoreOptions& store,
                std::span<const zero::PlannedUnit> units, std::span<const Outlook> outlooks,
-               bool accumulates) {
+               bool accumulates, int local_ranks) {
   Needs needs;
   int64_t largest_bytes = 0;
   for (const auto& [layout, unit] : units) {
@@ -55,8 +55,9 @@ Needs needs_of(const zero::Plan& plan, const offload::StoreOptions& store,
       if (unit.dtype != at::kFloat) needs.add(unit.state, owned * kFloatBytes);
       if (outlook.opaque) {
         // At every stage, one rank steps each tensor, with a copy of its master and its gradient.
-        needs.add({optim::opaque_device(plan)},
-                  whole / unit.ranks * kFloatBytes * (outlook.state_arrays + 2));
+        const at::Device device = optim::opaque_device(plan);
+        const int sharers = outlook.spread ? unit.ranks : device.is_cpu() ? local_ranks : 1;
+        needs.add({device}, whole / sharers * kFloatBytes * (outlook.state_arrays + 2));
       } else {
         needs.add(unit.state, owned * kFloatBytes * outlook.state_arrays);
       }
@@ -107,6 +108,7 @@ std::vector<Outlook> last_outlooks(zero::Shards& shards, optim::Optimizers& opti
     optim::Managed& managed = optimizers.all()[seat->optimizer];
     outlook.trains = parameter.tensor.requires_grad() || freezer.thaws().contains(parameter.index);
     outlook.opaque = managed.opaque() != nullptr;
+    outlook.spread = !outlook.opaque || managed.opaque()->spreads();
     outlook.state_arrays = outlook.opaque ? 1 : kernels::state_arrays(managed.rule(seat->group));
   }
   return outlooks;
@@ -115,7 +117,8 @@ std::vector<Outlook> last_outlooks(zero::Shards& shards, optim::Optimizers& opti
 void check_memory(const config::Settings& settings, const zero::Plan& plan,
                   const offload::StoreOptions& store, std::span<const zero::PlannedUnit> units,
                   std::span<const Outlook> outlooks, int local_ranks, int64_t host_bytes_freed) {
-  Needs needs = needs_of(plan, store, units, outlooks, settings.batch.accumulation > 1);
+  Needs needs =
+      needs_of(plan, store, units, outlooks, settings.batch.accumulation > 1, local_ranks);
   require_room("host memory", needs.host - host_bytes_freed, local_ranks,
                offload::available_host_bytes(),
                "use a higher ZeRO stage, more machines, or offload to NVMe");

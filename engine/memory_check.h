@@ -16,6 +16,7 @@ struct Outlook {
   bool trains = false;
   int state_arrays = 0;
   bool opaque = false;
+  bool spread = true;  ///< Otherwise one rank steps all that its opaque optimizer has.
 };
 
 /// What is certain before the optimizers exist. They are counted once they do.

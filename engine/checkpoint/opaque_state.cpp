@@ -5,39 +5,17 @@
 #include <algorithm>
 #include <map>
 
-#include "engine/checkpoint/archive.h"
 #include "engine/files/tensors.h"
-#include "engine/modules/lamb.h"
-#include "engine/modules/muon.h"
+#include "engine/modules/moments.h"
+#include "engine/optim/contents.h"
 #include "tessera/error.h"
 
 namespace tessera::checkpoints {
 namespace {
 
-/// What an optimizer saves now. Each tensor in the tree is an index into `tensors`.
-struct Contents {
-  explicit Contents(const optim::Optimizer& optimizer) {
-    torch::serialize::OutputArchive archive;
-    optimizer.save(archive);
-    tree = to_tree(archive, [this](const at::Tensor& tensor) {
-      tensors.push_back(tensor);
-      return tensors.size() - 1;
-    });
-  }
+using optim::Contents;
 
-  bool has_usual_layout() const {
-    return tree.contains("param_groups") && tree.contains("state") &&
-           tree["state"].contains("archive");
-  }
-
-  Json tree;
-  std::vector<at::Tensor> tensors;
-};
-
-/// The key of a parameter in the usual layout.
-std::string key_of(const zero::Parameter& parameter) {
-  return std::to_string(reinterpret_cast<size_t>(parameter.tensor.unsafeGetTensorImpl()));
-}
+std::string key_of(const zero::Parameter& parameter) { return optim::key_of(parameter.tensor); }
 
 /// Verifies the tensors of `tree`, and builds its archive without their values.
 void rehearse(const Reader& reader, const Json& tree, torch::serialize::InputArchive& archive) {
@@ -55,15 +33,49 @@ void rehearse_entry(const Reader& reader, const Json& entry, const optim::Optimi
                     const zero::Parameter& parameter) {
   torch::serialize::InputArchive archive;
   rehearse(reader, entry, archive);
-  if (typeid(optimizer) != typeid(Lamb) && typeid(optimizer) != typeid(Muon)) return;
+  if (!optim::keeps_moments(optimizer)) return;
   Moments moments;
   moments.serialize(archive);
   const auto fits = [&](const at::Tensor& each) {
     return each.defined() && each.sizes() == at::IntArrayRef(parameter.sizes);
   };
-  TORCH_CHECK(moments.step() > 0 && fits(moments.exp_avg()) &&
+  TORCH_CHECK(moments.step() >= 0 && fits(moments.exp_avg()) &&
                   (!moments.exp_avg_sq().defined() || fits(moments.exp_avg_sq())),
               "the moments of ", parameter.name, " do not fit it");
+}
+
+/// What each rank saved, or rank 0 alone if it ran the optimizer whole.
+std::vector<const Json*> saved_shares(const Reader& reader, const optim::Managed& managed) {
+  std::vector<const Json*> shares;
+  for (const Json& each : elements_of(reader.manifest().at("ranks"))) {
+    shares.push_back(&each.at("optimizers").at(managed.name()));
+    if (shares.front()->value("whole", false)) break;
+  }
+  return shares;
+}
+
+/// Whether each rank takes back just what it saved. It must, where the ranks' extras differ.
+bool keeps_shares(Restoration& restoration, const std::vector<const Json*>& saved,
+                  optim::Managed& managed) {
+  const bool same_ranks = std::ssize(saved) == restoration.core().ranks.size() && saved.size() > 1;
+  const bool per_tensor = managed.opaque()->per_tensor();
+  const auto like_first = [&](const Json* each) {
+    return each->at("digest") == saved[0]->at("digest");
+  };
+  if (std::ranges::all_of(saved, like_first)) return same_ranks && per_tensor;
+  const std::string cause = c10::str(optim::title(managed.name()), " saved for each of ",
+                                     saved.size(), " ranks outside its state()");
+  if (!same_ranks) {
+    restoration.refuse("has state that " + cause + ", which cannot be shared out anew",
+                       "load it on as many ranks, or set load_optimizer_states to false");
+  }
+  if (!per_tensor) {
+    restoration.log_later(LogLevel::warning,
+                          "what " + cause + " cannot be joined, so its tensors stay spread over " +
+                              "the ranks; if it treats each on its own, declare that, and " +
+                              "otherwise set load_optimizer_states to false");
+  }
+  return true;
 }
 
 }  // namespace
@@ -71,7 +83,9 @@ void rehearse_entry(const Reader& reader, const Json& entry, const optim::Optimi
 void draft_opaque(Draft& draft, EngineCore& core, optim::Managed& managed) {
   const optim::Optimizer& optimizer = *managed.object();
   const int rank = core.ranks.rank();
-  Contents contents(optimizer);
+  if (!managed.opaque()->runs_here()) return;
+  Contents contents;
+  managed.own_state().run([&] { contents = Contents(optimizer); });
   if (contents.tree.empty()) {
     const std::string remedy =
         "; override save and load in " + c10::demangle(typeid(optimizer).name());
@@ -85,7 +99,7 @@ void draft_opaque(Draft& draft, EngineCore& core, optim::Managed& managed) {
   std::string digest;
   const auto store = [&](Json& tree, bool digests) {
     for_each_tensor(tree, [&](Json& stand_in) {
-      const at::Tensor& tensor = contents.tensors.at(stand_in.get<size_t>());
+      const at::Tensor& tensor = contents.tensor_of(stand_in);
       const std::string name = c10::str(rank_prefix(rank), "optimizer/", draft.entries.size());
       draft.add_whole(name, tensor);
       // An optimizer on an accelerator may keep its counts on the host. On the CPU, only the
@@ -96,6 +110,7 @@ void draft_opaque(Draft& draft, EngineCore& core, optim::Managed& managed) {
     });
   };
   Json own = {{"parameters", Json::object()}, {"steps", Json::array()}};
+  if (!managed.opaque()->spreads()) own["whole"] = true;
   for (const auto& [index, stepping_rank] : managed.opaque()->ranks()) {
     const zero::Parameter& parameter = core.shards->parameters()[index];
     if (stepping_rank != rank) continue;
@@ -121,20 +136,8 @@ void draft_opaque(Draft& draft, EngineCore& core, optim::Managed& managed) {
 std::vector<size_t> plan_opaque(Restoration& restoration, const Reader& reader,
                                 optim::Managed& managed) {
   EngineCore& core = restoration.core();
-  std::vector<const Json*> saved;
-  for (const Json& each : reader.manifest().at("ranks")) {
-    saved.push_back(&each.at("optimizers").at(managed.name()));
-  }
-  const bool same_ranks = reader.ranks() == core.ranks.size();
-  const auto like_first = [&](const Json* each) {
-    return each->at("digest") == saved[0]->at("digest");
-  };
-  if (!same_ranks && !std::ranges::all_of(saved, like_first)) {
-    restoration.refuse(
-        c10::str("has state that ", optim::title(managed.name()), " saved for each of ",
-                 reader.ranks(), " ranks outside its state(), which cannot be shared out anew"),
-        "load it on as many ranks, or set load_optimizer_states to false");
-  }
+  const std::vector<const Json*> saved = saved_shares(reader, managed);
+  const bool as_saved = keeps_shares(restoration, saved, managed);
   std::map<size_t, int> ranks;
   std::map<size_t, Json> entries;
   // A parameter that is new to the run keeps the state that the constructor built for it.
@@ -145,7 +148,7 @@ std::vector<size_t> plan_opaque(Restoration& restoration, const Reader& reader,
       const std::optional<size_t> index = core.inventory->look_up(name);
       if (!index) continue;
       is_new[*index] = false;
-      if (same_ranks) ranks[*index] = static_cast<int>(rank);
+      if (as_saved) ranks[*index] = static_cast<int>(rank);
     }
     for (const auto& [name, entry] : members_of(saved[rank]->at("parameters"))) {
       if (const auto index = core.inventory->look_up(name)) entries[*index] = entry;
@@ -153,18 +156,22 @@ std::vector<size_t> plan_opaque(Restoration& restoration, const Reader& reader,
   }
   // A copy, since the engine must not change yet.
   auto stepper = std::make_shared<optim::OpaqueStepper>(*managed.opaque());
-  stepper->assign(ranks);
+  if (as_saved) {
+    stepper->assign(ranks);
+  } else if (!stepper->per_tensor()) {
+    stepper->gather();
+  }
   std::vector<size_t> with_state;
   with_state.reserve(entries.size());
   for (const auto& entry : entries) with_state.push_back(entry.first);
-  stepper->spread(with_state);
+  stepper->place(with_state);
   std::erase_if(entries, [&](const auto& entry) {
     return stepper->rank_of(entry.first) != core.ranks.rank();
   });
 
-  const Json extras = saved[same_ranks ? core.ranks.rank() : 0]->at("extras");
+  const Json extras = saved[as_saved ? core.ranks.rank() : 0]->at("extras");
   torch::serialize::InputArchive rehearsed;
-  rehearse(reader, extras, rehearsed);
+  if (stepper->runs_here()) rehearse(reader, extras, rehearsed);
   for (auto& [index, entry] : entries) {
     const zero::Parameter& parameter = core.shards->parameters()[index];
     rehearse_entry(reader, entry, *managed.object(), parameter);
@@ -178,9 +185,14 @@ std::vector<size_t> plan_opaque(Restoration& restoration, const Reader& reader,
     });
   }
 
-  restoration.later([=, &core, &managed, &reader] {
-    managed.opaque()->assign(stepper->ranks());
+  const auto load = [=, &core, &managed, &reader] {
     optim::Optimizer& optimizer = *managed.object();
+    for (const zero::Parameter& each : core.shards->parameters()) {
+      if (is_new[each.index]) continue;
+      managed.own_state().set_held(each.index, std::ranges::binary_search(with_state, each.index));
+      if (!stepper->runs_here()) optimizer.state().erase(each.tensor.unsafeGetTensorImpl());
+    }
+    if (!stepper->runs_here()) return;
     // The groups come from the optimizer as it is now, whose keys are today's.
     const Contents present(optimizer);
     Json tree = present.has_usual_layout() ? present.tree : Json::object();
@@ -194,15 +206,17 @@ std::vector<size_t> plan_opaque(Restoration& restoration, const Reader& reader,
         state[key_of(core.shards->parameters()[index])] = {{"archive", entry}};
       }
     }
-    const auto get = [&](const Json& stand_in) {
-      if (stand_in.is_number()) return present.tensors.at(stand_in.get<size_t>());
+    optim::load_state(optimizer, tree, [&](const Json& stand_in) {
+      if (stand_in.is_number()) return present.tensor_of(stand_in);
       const at::Tensor tensor = reader.at(stand_in.at("name")).whole();
       return stand_in.at("host") ? tensor : tensor.to(optim::opaque_device(core.shards->plan()));
-    };
-    torch::serialize::InputArchive archive;
-    from_tree(tree, get, archive);
-    optimizer.state().clear();
-    optimizer.load(archive);
+    });
+  };
+  restoration.later([&managed, stepper, load] {
+    managed.state().show();
+    managed.opaque()->assign(stepper->ranks());
+    if (!stepper->spreads()) managed.opaque()->gather();
+    managed.own_state().run(load);
   });
   return with_state;
 }

@@ -8,7 +8,7 @@
 // An opaque optimizer's state, through its own `save` and `load`. What it saves for each parameter
 // in LibTorch's usual layout moves with that parameter to any rank. Whatever else it saves, its
 // *extras*, returns to the rank that saved it, and so needs the same ranks unless all saved the
-// same.
+// same. Of one that runs whole, rank 0 alone saves anything.
 namespace tessera::checkpoints {
 
 void draft_opaque(Draft& draft, EngineCore& core, optim::Managed& managed);

@@ -32,25 +32,27 @@ void require_moments(const Restoration& restoration, const Reader& reader, const
   }
 }
 
+/// `steps` is unset where the checkpoint has no state, and `held` says whether the engine has.
 void plan_fused_state(Restoration& restoration, const Reader& reader, zero::Parameter& parameter,
-                      int64_t steps) {
+                      std::optional<int64_t> steps, bool held) {
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
-    const Stored* stored =
-        steps > 0 ? restoration.find(reader, slot_prefix(slot), parameter) : nullptr;
-    if (stored == nullptr && (parameter.steps == 0 || !parameter.unit->has_state(slot))) continue;
+    const Stored* stored = steps ? restoration.find(reader, slot_prefix(slot), parameter) : nullptr;
+    if (stored == nullptr && (!held || !parameter.unit->has_state(slot))) continue;
     restoration.stream_into(
         parameter, stored,
         [ unit = parameter.unit, slot ]() -> auto& { return unit->state(slot); });
   }
-  restoration.later([&parameter, steps] { parameter.steps = steps; });
+  restoration.later([&parameter, steps] { parameter.steps = steps.value_or(0); });
 }
 
 }  // namespace
 
 void draft_optimizers(Draft& draft, EngineCore& core) {
+  core.optimizers->take_in_edits();
   Json& all = draft.common["optimizers"] = Json::object();
-  for (Managed& managed : core.optimizers->all()) {
-    Json& entry = all[managed.name()] = describe_schedule(managed, *core.inventory);
+  for (size_t optimizer = 0; optimizer < core.optimizers->all().size(); ++optimizer) {
+    Managed& managed = core.optimizers->all()[optimizer];
+    Json& entry = all[managed.name()] = describe_schedule(core, optimizer);
     entry["algorithm"] = managed.algorithm();
     entry["norm"] = from_double(managed.norm);
     entry["steps"] = Json::object();
@@ -58,8 +60,9 @@ void draft_optimizers(Draft& draft, EngineCore& core) {
   }
   for (const zero::Parameter& parameter : core.shards->parameters()) {
     const std::optional<optim::Seat>& seat = core.optimizers->seat(parameter.index);
-    if (!seat || parameter.steps == 0) continue;
+    if (!seat) continue;
     Managed& managed = core.optimizers->all()[seat->optimizer];
+    if (managed.opaque() != nullptr || !managed.state().holds(parameter.index)) continue;
     all[managed.name()]["steps"][parameter.name] = parameter.steps;
     for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
       if (kernels::state_name(managed.rule(seat->group), slot) == nullptr) continue;
@@ -70,7 +73,8 @@ void draft_optimizers(Draft& draft, EngineCore& core) {
 
 void plan_optimizer_states(Restoration& restoration, const Reader& reader) {
   EngineCore& core = restoration.core();
-  std::vector<int64_t> steps(core.shards->parameters().size());
+  std::vector<std::optional<int64_t>> steps(core.shards->parameters().size());
+  std::vector<bool> held(steps.size());
   for (Managed& managed : core.optimizers->all()) {
     const Json& saved = saved_entry(restoration, reader, managed, "load_optimizer_states");
     if (saved.at("algorithm") != managed.algorithm()) {
@@ -86,13 +90,21 @@ void plan_optimizer_states(Restoration& restoration, const Reader& reader) {
       }
       continue;
     }
+    std::vector<bool> loaded(steps.size());
     for (const auto& entry : members_of(saved.at("steps"))) {
       const std::optional<size_t> index = core.inventory->look_up(entry.first);
       if (!index) continue;
       require_same_owner(restoration, managed, *index);
       require_moments(restoration, reader, managed, core.shards->parameters()[*index]);
-      steps[*index] = restoration.count(saved["steps"], entry.first.c_str(), 1);
+      steps[*index] = restoration.count(saved["steps"], entry.first.c_str());
+      loaded[*index] = true;
     }
+    for (size_t index = 0; index < held.size(); ++index) {
+      if (managed.state().holds(index)) held[index] = true;
+    }
+    restoration.later([&state = managed.fused_state(), loaded] {
+      for (size_t index = 0; index < loaded.size(); ++index) state.set_held(index, loaded[index]);
+    });
   }
   for (const auto& entry : members_of(reader.manifest().at("optimizers"))) {
     if (core.optimizers->all().empty() ||
@@ -103,8 +115,11 @@ void plan_optimizer_states(Restoration& restoration, const Reader& reader) {
                               " is not in this engine, so its state is not loaded");
   }
   for (zero::Parameter& parameter : core.shards->parameters()) {
-    plan_fused_state(restoration, reader, parameter, steps[parameter.index]);
+    plan_fused_state(restoration, reader, parameter, steps[parameter.index], held[parameter.index]);
   }
+  restoration.later([&core] {
+    for (Managed& managed : core.optimizers->all()) managed.state().show();
+  });
 }
 
 }  // namespace tessera::checkpoints

@@ -9,7 +9,7 @@
 namespace tessera::checkpoints {
 
 /// Those keys of the optimizer's entry in the manifest.
-Json describe_schedule(optim::Managed& managed, const Inventory& inventory);
+Json describe_schedule(EngineCore& core, size_t optimizer);
 
 /// The optimizer's entry. If there is none, the refusal offers to switch `option` off.
 const Json& saved_entry(const Restoration& restoration, const Reader& reader,

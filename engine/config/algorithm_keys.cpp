@@ -50,7 +50,8 @@ Key muon() {
        text("ns_method", "Both give the same update.")
            .among({{"gram"}, {"standard"}})
            .otherwise("gram"),
-       betas(0.9, 0.95), amount("eps", 1e-10), flag("adam_w_mode", true).idle()});
+       betas(0.9, 0.95), amount("eps", 1e-10),
+       flag("adam_w_mode", true, "If false, adds the decay of the rest to their gradient.")});
 }
 
 Key lacking_optimizer(const char* name, const char* why) {
@@ -70,7 +71,7 @@ std::vector<Key> optimizers() {
       optimizer("Lion", "", {amount("lr", 1e-3), betas(0.9, 0.999)}),
       optimizer("Adagrad", "",
                 {amount("lr", 1e-2), amount("lr_decay", 0), amount("initial_accumulator_value", 0),
-                 amount("eps", 1e-10)}),
+                 amount("eps", 1e-10), flag("amsgrad", false).idle()}),
       optimizer("RMSprop", "",
                 {amount("lr", 1e-2), amount("alpha", 0.99), amount("eps", 1e-8),
                  amount("momentum", 0), flag("centered", false)}),
@@ -108,7 +109,7 @@ std::vector<Key> deepspeed_schedulers() {
           .otherwise("log")};
   const std::vector<Key> bounds = {
       rates("warmup_min_lr", "The rate of the first two updates.").otherwise(0),
-      rates("warmup_max_lr", "The peak. Unset, each group's own rate.")};
+      rates("warmup_max_lr", "The peak, at the optimizer's rate. Unset, each group's own rate.")};
   const std::vector<Key> total = {
       integer("total_num_steps", "Where the fall ends, warm-up included.").at_least(0).needed()};
   return {
@@ -131,7 +132,7 @@ std::vector<Key> deepspeed_schedulers() {
       variant(
           "OneCycle", "Rises, falls, then decays, while the first beta does the opposite.",
           {{rates("cycle_min_lr", "The rate at both ends of the cycle.").needed(),
-            rates("cycle_max_lr", "The rate at its peak.").needed(),
+            rates("cycle_max_lr", "The peak, at the optimizer's rate.").needed(),
             number("cycle_first_step_size", "Updates in the rise.").above(0).otherwise(2000),
             number("cycle_second_step_size", "Updates in the fall. Unset, as the rise.")
                 .at_least(0),

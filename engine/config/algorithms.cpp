@@ -75,6 +75,7 @@ MuonSettings muon_settings(const Cursor& p) {
   MuonSettings muon{
       .lr = own_rate("muon_lr", 0.02), .momentum = p["momentum"].number(), .adam = adam_rule(p)};
   muon.adam.lr = own_rate("adam_lr", 3e-4);
+  muon.common_lr = p["lr"].node().to_number();
   return muon;
 }
 

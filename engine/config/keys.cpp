@@ -185,6 +185,12 @@ Key param_groups_key() {
       .strict();
 }
 
+Key per_tensor_key() {
+  return flag("per_tensor_optimizer", false,
+              "Declares that your own optimizer treats each tensor on its own, so that the ranks "
+              "share its work.");
+}
+
 Key tessera_key() {
   return section(
       "tessera", "tessera's own keys, which DeepSpeed ignores.",
@@ -192,12 +198,13 @@ Key tessera_key() {
            .at_least(1)
            .tuning(),
        patterns("units", "Patterns of modules that each form one unit.").tuning(),
-       param_groups_key(),
-       section("optimizers", "Further optimizers, by name.",
-               {patterns("match", "Patterns of the names of its parameters."), optimizer_key(),
-                scheduler_key(),
-                number("gradient_clipping", "For its own gradients. Unset, the top level's."),
-                flag("maximize", false, "Ascends the gradient."), param_groups_key()})
+       param_groups_key(), per_tensor_key(),
+       section(
+           "optimizers", "Further optimizers, by name.",
+           {patterns("match", "Patterns of the names of its parameters."), optimizer_key(),
+            scheduler_key(),
+            number("gradient_clipping", "For its own gradients. Unset, the top level's."),
+            flag("maximize", false, "Ascends the gradient."), param_groups_key(), per_tensor_key()})
            .with(&Key::type, Type::named)
            .strict(),
        section("freeze", "Parameters that do not train, or not yet.",
@@ -293,7 +300,7 @@ std::vector<Key> hint_keys() {
       monitor("flops_profiler", {"profile_step", "recompute_fwd_factor", "module_depth",
                                  "top_modules", "detailed", "output_file"}),
       monitor("hybrid_engine", {"max_out_tokens", "inference_tp_size", "release_inference_cache",
-                                "pin_parameters", "tp_gather_partition_size"})
+                                "pin_parameters", "tp_gather_partition_size", "enable_cuda_graph"})
           .strict(),
       key(Type::feature, "autotuning").idle(),
       key(Type::feature, "nebula").idle(),

@@ -49,9 +49,9 @@ class SettingsReader {
     settings.batch = resolve_batch(root_, options_, resolved, findings_);
     settings.precision = precision();
     settings.zero = zero(root_["zero_optimization"]);
-    settings.optimizers.push_back(trainer(root_, own_["param_groups"]));
+    settings.optimizers.push_back(trainer(root_, own_));
     for (const Cursor& entry : own_["optimizers"].items()) {
-      settings.optimizers.push_back(trainer(entry, entry["param_groups"]));
+      settings.optimizers.push_back(trainer(entry, entry));
     }
     for (const Cursor& rule : own_["freeze"].items()) {
       settings.freeze.push_back({texts_at(rule["match"]), rule["until"].node().to_integer()});
@@ -190,16 +190,18 @@ class SettingsReader {
     if (at.node().is_request) findings_.idle(at);
   }
 
-  TrainerSettings trainer(const Cursor& at, const Cursor& groups) {
+  /// `at` has its keys that are DeepSpeed's, and `own` the others.
+  TrainerSettings trainer(const Cursor& at, const Cursor& own) {
     TrainerSettings out;
     out.name = at.node().key;
     out.match = texts_at(at["match"]);
     out.optimizer = algorithm(at["optimizer"], options_.registered_optimizers, built_in_optimizer);
     out.scheduler = algorithm(at["scheduler"], options_.registered_schedulers, built_in_scheduler);
-    for (const Cursor& rule : groups.items()) out.groups.push_back(group(rule));
+    for (const Cursor& rule : own["param_groups"].items()) out.groups.push_back(group(rule));
     const Cursor clipping = (at["gradient_clipping"].present() ? at : root_)["gradient_clipping"];
     out.gradient_clipping = std::max(0.0, clipping.number());
     out.maximize = at["maximize"].flag();
+    out.per_tensor = own["per_tensor_optimizer"].flag();
     return out;
   }
 

@@ -23,6 +23,11 @@ double named_rate(const PerGroup& values, const ScheduledGroup& group) {
   return of_group(values, group.index) * group.lr_mult;
 }
 
+double named_peak(const PerGroup& values, const ScheduledGroup& group) {
+  if (!std::holds_alternative<double>(values)) return named_rate(values, group);
+  return std::isinf(group.ratio) ? group.base : named_rate(values, group) * group.ratio;
+}
+
 /// How far the ramp has risen, from 0 to 1; nothing once it is over.
 std::optional<double> ramp_share(const Ramp& ramp, int64_t n) {
   if (n > ramp.steps) return std::nullopt;
@@ -41,7 +46,7 @@ double rate_of(const Warmup& s, int64_t n, const ScheduledGroup& group) {
   } else if (s.total_steps) {
     share = std::max(0.0, ratio(*s.total_steps - (n - 1), steps_after(s.ramp, *s.total_steps)));
   }
-  return between(named_rate(s.low, group), s.peak ? named_rate(*s.peak, group) : group.base, share);
+  return between(named_rate(s.low, group), s.peak ? named_peak(*s.peak, group) : group.base, share);
 }
 
 double rate_of(const WarmupCosine& s, int64_t n, const ScheduledGroup& group) {
@@ -76,7 +81,7 @@ double cycle_decay(const OneCycle& s, const OneCycle::Range& range, int64_t n) {
 }
 
 double rate_of(const OneCycle& s, int64_t n, const ScheduledGroup& group) {
-  return between(named_rate(s.rate.low, group), named_rate(s.rate.high, group),
+  return between(named_rate(s.rate.low, group), named_peak(s.rate.high, group),
                  cycle_height(s, n)) /
          cycle_decay(s, s.rate, n);
 }
@@ -117,6 +122,24 @@ double rate(const Schedule& schedule, int64_t applied, const ScheduledGroup& gro
   return std::visit(
       [&](const auto& shape) { return rate_of(shape, applied + schedule.head_start, group); },
       schedule.shape);
+}
+
+std::optional<RateRange> named_range(const Schedule& schedule, const ScheduledGroup& group) {
+  const auto range = [&](const PerGroup& floor, const PerGroup& peak) -> std::optional<RateRange> {
+    if (!std::holds_alternative<double>(peak)) return std::nullopt;
+    return RateRange{named_rate(floor, group), named_peak(peak, group)};
+  };
+  if (const auto* cycle = std::get_if<OneCycle>(&schedule.shape)) {
+    return range(cycle->rate.low, cycle->rate.high);
+  }
+  const auto* warmup = std::get_if<Warmup>(&schedule.shape);
+  return warmup != nullptr && warmup->peak ? range(warmup->low, *warmup->peak) : std::nullopt;
+}
+
+bool chains(const Schedule& schedule) {
+  const auto& shape = schedule.shape;
+  return !std::holds_alternative<Warmup>(shape) && !std::holds_alternative<WarmupCosine>(shape) &&
+         !std::holds_alternative<RangeTest>(shape) && !std::holds_alternative<OneCycle>(shape);
 }
 
 std::optional<double> momentum(const Schedule& schedule, int64_t applied, size_t group_index) {

@@ -102,7 +102,21 @@ struct ScheduledGroup {
   double lr_mult = 1;  ///< Also applies where the schedule names a rate outright.
   /// Its rate in the previous update, which torch's chainable schedules multiply; `base` at first.
   double current = 0;
+  /// `base` over the optimizer's rate, apart from `lr_mult`. It scales a peak that is named for all
+  /// groups. Where it is infinite, as the optimizer's rate is 0, the group peaks at `base`.
+  double ratio = 1;
 };
+
+struct RateRange {
+  double floor = 0;
+  double peak = 0;
+};
+
+/// What the group's rate runs between, if the schedule names one peak for all groups.
+std::optional<RateRange> named_range(const Schedule& schedule, const ScheduledGroup& group);
+
+/// Whether each rate builds on the one before, as in torch's schedules.
+bool chains(const Schedule& schedule);
 
 /// The group's rate in the update that follows `applied` updates. Call it once for each count,
 /// from 0: torch's schedules build on `group.current`.

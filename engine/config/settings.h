@@ -94,6 +94,7 @@ struct MuonSettings {
   double lr = 0.02;
   double momentum = 0.95;
   kernels::Adam adam;  ///< For what is no matrix. Its weight_decay holds for matrices too.
+  std::optional<double> common_lr = {};  ///< params.lr, which both rates may override.
 };
 
 /// A name that the user registered. `params` is the section's "params" object as JSON text.
@@ -132,6 +133,7 @@ struct TrainerSettings {
   double gradient_clipping = 1;  ///< 0 is off.
   /// Of the entry in tessera.optimizers. It or the optimizer's own `maximize` asks for ascent.
   bool maximize = false;
+  bool per_tensor = false;  ///< per_tensor_optimizer
 };
 
 struct FreezeRule {

@@ -73,7 +73,7 @@ struct MomentOptions : torch::optim::OptimizerCloneableOptions<Derived>, HasWeig
 
 /// Updates each parameter that has a gradient on its own, on any device, without waiting for it.
 template <class Options>
-class MomentOptimizer : public torch::optim::Optimizer {
+class MomentOptimizer : public torch::optim::Optimizer, public PerTensorOptimizer {
  public:
   MomentOptimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                   const Options& options)

@@ -15,17 +15,22 @@ struct MuonOptions : MomentOptions<MuonOptions> {
 
   static void own_fields(auto& self, const auto& visit) {
     visit("orthogonalize", self.orthogonalize);
+    visit("decoupled_decay", self.decoupled_decay);
   }
 
-  /// Muon, with `beta1` as its momentum. Otherwise AdamW.
+  /// Muon, with `beta1` as its momentum. Otherwise Adam.
   bool orthogonalize = false;
+  /// Whether that is AdamW. If not, it adds the decay to the gradient.
+  bool decoupled_decay = true;
 
  private:
-  explicit MuonOptions(const kernels::Adam& adam) : MomentOptions(adam) {}
+  explicit MuonOptions(const kernels::Adam& adam)
+      : MomentOptions(adam), decoupled_decay(adam.decoupled_decay) {}
 };
 
-/// Muon (Jordan et al., 2024) for the groups that `orthogonalize`, and AdamW for the others. A
-/// tensor of more than two dimensions counts as a matrix with as many rows as its first.
+/// Muon (Jordan et al., 2024) as DeepSpeed states it for the groups that `orthogonalize`, and Adam
+/// for the others. A tensor of four dimensions is a filter, which counts as a matrix with as many
+/// rows as its first. Any other is a batch of matrices in its last two.
 class Muon : public MomentOptimizer<MuonOptions> {
  public:
   /// Every group starts as one of matrices. Change one with its `set_options`.

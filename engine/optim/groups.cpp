@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "engine/optim/ownership.h"
 #include "tessera/error.h"
@@ -84,13 +85,15 @@ Following follow(std::span<const ParameterGroup> rules, std::span<const size_t> 
     const std::vector<size_t> fitting = group.match.empty()
                                             ? std::vector(members.begin(), members.end())
                                             : inventory.select(group.match, warn);
+    bool gets_any = false;
     for (const size_t index : fitting) {
       const std::vector<ParameterKind>& kinds = parameters[index].kinds;
       const bool of_kind =
           group.kinds.empty() || std::ranges::find_first_of(kinds, group.kinds) != kinds.end();
       if (member[index] && of_kind && !following[index]) following[index] = rule;
+      gets_any |= following[index] == rule;
     }
-    if (!warned && std::ranges::count(following, rule) == 0) {
+    if (!warned && !gets_any && group.params.empty()) {
       warn(
           "it gets no parameter, as what it fits is of another kind, in an earlier group or in "
           "another optimizer");
@@ -111,13 +114,16 @@ std::vector<OptimizerParamGroup> form_groups(size_t rules, const Following& foll
 }
 
 void split_group(Optimizer& optimizer, size_t group,
-                 const std::function<bool(const at::Tensor&)>& moves) {
+                 const std::function<size_t(const at::Tensor&)>& part_of) {
   std::vector<OptimizerParamGroup>& groups = optimizer.param_groups();
-  std::vector<at::Tensor> moved;
-  std::ranges::copy_if(groups[group].params(), std::back_inserter(moved), moves);
-  std::erase_if(groups[group].params(), moves);
-  // Not add_param_group, which refuses parameters that have state.
-  groups.emplace_back(std::move(moved), groups[group].options().clone());
+  std::map<size_t, std::vector<at::Tensor>> parts;
+  for (const at::Tensor& tensor : groups[group].params()) parts[part_of(tensor)].push_back(tensor);
+  if (parts.size() < 2) return;
+  groups[group].params() = std::move(parts.extract(parts.begin()).mapped());
+  for (auto& part : parts) {
+    // Not add_param_group, which refuses parameters that have state.
+    groups.emplace_back(std::move(part.second), groups[group].options().clone());
+  }
 }
 
 void apply_rule(const ParameterGroup& rule, OptimizerOptions& options) {

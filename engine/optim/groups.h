@@ -29,9 +29,10 @@ std::vector<OptimizerParamGroup> form_groups(size_t rules, const Following& foll
                                              std::span<const size_t> members,
                                              const Inventory& inventory);
 
-/// Moves the parameters for which `moves` holds to a new last group, with a copy of the options.
+/// Splits a group by the numbers that `part_of` gives its parameters. The lowest keeps its place,
+/// and the others become new last groups, in their order and with a copy of the options.
 void split_group(Optimizer& optimizer, size_t group,
-                 const std::function<bool(const at::Tensor&)>& moves);
+                 const std::function<size_t(const at::Tensor&)>& part_of);
 
 void apply_rule(const ParameterGroup& rule, OptimizerOptions& options);
 

@@ -5,28 +5,27 @@
 #include <cmath>
 #include <set>
 
+#include "engine/config/node.h"
 #include "engine/modules/muon.h"
 #include "engine/optim/placeholders.h"
 #include "engine/optim/registry.h"
 #include "tessera/error.h"
-#include "zero/comm/message.h"
 
 namespace tessera::optim {
 namespace {
 
-/// As DeepSpeed chooses: embeddings and heads learn better under AdamW.
+/// As DeepSpeed chooses, by a tied weight's first name: embeddings and heads learn better under
+/// Adam.
 bool suits_muon(const ModelTensor& parameter) {
-  const auto excluded = [](const std::string& name) {
-    return fits("*embed*", name) || fits("*lm_head*", name);
-  };
-  return parameter.tensor.dim() >= 2 && std::ranges::none_of(parameter.names, excluded);
+  const std::string name = config::lower_case(parameter.name());
+  return parameter.tensor.dim() >= 2 && !fits("*embed*", name) && !fits("*lm_head*", name);
 }
 
-/// Stands in a stock optimizer's `state()`, so that saving that fails instead of saving nothing.
-struct AbsentState : torch::optim::OptimizerCloneableParamState<AbsentState> {
-  void serialize(torch::serialize::InputArchive& /*archive*/) override { refuse_archives(); }
-  void serialize(torch::serialize::OutputArchive& /*archive*/) const override { refuse_archives(); }
-};
+/// Null unless the optimizer is the config's Muon.
+const config::MuonSettings* muon_of(const config::TrainerSettings& settings) {
+  return settings.optimizer ? std::get_if<config::MuonSettings>(&settings.optimizer->algorithm)
+                            : nullptr;
+}
 
 std::shared_ptr<Optimizer> build_optimizer(const Recipe& recipe, const Inventory& inventory,
                                            zero::Shards& shards) {
@@ -45,12 +44,10 @@ std::shared_ptr<Optimizer> build_optimizer(const Recipe& recipe, const Inventory
   return built;
 }
 
-/// Under the config's Muon, gives AdamW what does not suit it, in the groups from `first_group` on.
+/// Under the config's Muon, gives Adam what does not suit it, in the groups from `first_group` on.
 void sort_for_muon(Optimizer& optimizer, size_t first_group,
                    const config::TrainerSettings& settings, const Inventory& inventory) {
-  const auto* muon = settings.optimizer
-                         ? std::get_if<config::MuonSettings>(&settings.optimizer->algorithm)
-                         : nullptr;
+  const config::MuonSettings* muon = muon_of(settings);
   if (muon == nullptr) return;
   const auto other = [&](const at::Tensor& tensor) {
     return !suits_muon(inventory.parameters()[*inventory.find(tensor)]);
@@ -75,14 +72,16 @@ std::vector<double> apply_rules(Optimizer& optimizer, const Recipe& recipe,
   std::vector<OptimizerParamGroup>& groups = optimizer.param_groups();
   std::vector<double> lr_mults;
   for (size_t group = 0; group < groups.size(); ++group) {
-    std::set<std::optional<size_t>> rules;
-    for (const at::Tensor& tensor : groups[group].params()) rules.insert(rule_of(tensor));
-    if (rules.empty() && groups_follow_rules && group < recipe.rules.size()) rules.insert(group);
     // Those that follow no rule keep the group's place, and the others come last, by their rules.
-    const std::optional<size_t> own = rules.empty() ? std::nullopt : *rules.begin();
-    for (const std::optional<size_t>& rule : rules) {
-      if (rule == own) continue;
-      split_group(optimizer, group, [&](const at::Tensor& each) { return rule_of(each) == rule; });
+    split_group(optimizer, group, [&](const at::Tensor& each) -> size_t {
+      const std::optional<size_t> rule = rule_of(each);
+      return rule ? *rule + 1 : 0;
+    });
+    std::optional<size_t> own;
+    if (!groups[group].params().empty()) {
+      own = rule_of(groups[group].params().front());
+    } else if (groups_follow_rules && group < recipe.rules.size()) {
+      own = group;
     }
     if (own) apply_rule(recipe.rules[*own], groups[group].options());
     lr_mults.push_back(own ? recipe.rules[*own].lr_mult : 1);
@@ -90,43 +89,20 @@ std::vector<double> apply_rules(Optimizer& optimizer, const Recipe& recipe,
   return lr_mults;
 }
 
-/// Moves a stock optimizer's state into the shards. Like the weights, rank 0's is what counts.
-void import_state(const Optimizer& optimizer, const Recipe& recipe, zero::Shards& shards) {
-  std::vector<StockState> states;
-  std::vector<int64_t> steps;
-  std::vector<uint8_t> present;
+std::string cost_of_running_whole(const Recipe& recipe, const Inventory& inventory) {
+  constexpr int64_t kBytesOfWeightAndGradient = 8;
+  int64_t numel = 0;
   for (const size_t index : recipe.members) {
-    const zero::Parameter& parameter = shards.parameters()[index];
-    const StockState& state = states.emplace_back(state_of(optimizer, parameter.tensor));
-    steps.push_back(state.steps);
-    for (const at::Tensor& slot : state.slots) {
-      present.push_back(slot.defined() ? 1 : 0);
-      if (!slot.defined() || slot.sizes() == at::IntArrayRef(parameter.sizes)) continue;
-      throw UsageError(c10::str(title(recipe.name()), " holds state of shape ", slot.sizes(),
-                                " for \"", parameter.name, "\"; load the state of this model"));
-    }
+    const at::Tensor& tensor = inventory.parameters()[index].tensor;
+    if (tensor.requires_grad()) numel += tensor.numel();
   }
-  zero::Sequencer& sequencer = shards.ranks().sequencer();
-  zero::unpack(sequencer.meet("the optimizer's first state", zero::pack(steps, present))[0], steps,
-               present);
-  sequencer.lockstep("the optimizer's first state", [&] {
-    for (size_t i = 0; i < states.size(); ++i) {
-      zero::Parameter& parameter = shards.parameters()[recipe.members[i]];
-      parameter.steps = steps[i];
-      for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
-        if (present[i * kernels::kStateSlots + slot] == 0) continue;
-        at::Tensor flat;
-        if (shards.ranks().rank() == 0) {
-          flat = parameter.flatten(states[i].slots.at(slot)).to(at::kCPU, at::kFloat);
-        }
-        shards.distribute(parameter, 0, flat, at::kFloat,
-                          [&](zero::Range part, const at::Tensor& values) {
-                            parameter.unit->state(slot).write(part, values);
-                          });
-      }
-    }
-    shards.store().finish();
-  });
+  return c10::str(
+      title(recipe.name()), " runs whole on rank 0, which keeps all its state and, ",
+      "while the other ranks wait for its step, ", numel * kBytesOfWeightAndGradient,
+      " bytes of weights and gradients; if it treats each tensor on its own, derive it ",
+      "from tessera::PerTensorOptimizer or set tessera.",
+      recipe.name().empty() ? "" : "optimizers." + recipe.name() + ".",
+      "per_tensor_optimizer to true");
 }
 
 }  // namespace
@@ -145,17 +121,31 @@ Managed::Managed(const Recipe& recipe, const Inventory& inventory, zero::Shards&
                   recipe.optimizer_origin != Origin::object && groups_given == groups_formed);
 
   if (is_fused(*object_)) {
-    import_state(*object_, recipe, shards);
+    fused_state_.emplace(*object_, title(name()), inventory, shards);
   } else {
-    opaque_.emplace(*object_, shards);
+    const bool per_tensor =
+        settings_.per_tensor || dynamic_cast<const PerTensorOptimizer*>(object_.get()) != nullptr;
+    opaque_.emplace(*object_, shards, per_tensor);
+    own_state_.emplace(*object_, title(name()), *opaque_, shards,
+                       recipe.optimizer_origin != Origin::object);
+    if (!per_tensor && shards.ranks().size() > 1) {
+      log(LogLevel::notice, cost_of_running_whole(recipe, inventory));
+    }
     if (shards.plan().offloaded_state && shards.plan().offloaded_state->file) {
       log(LogLevel::notice, title(name()) + " keeps its own state, which stays in host memory; " +
                                 "only its masters go to NVMe");
     }
   }
 
-  first_ = hyperparameters();
-  scheduling_.emplace(*object_, title(name()), std::move(log));
+  hyperparameters();  // Throws before a schedule can hide one that makes no sense.
+  for (const OptimizerParamGroup& group : object_->param_groups()) {
+    first_groups_.push_back({group.options().clone(), lr_mults[first_groups_.size()]});
+  }
+  std::optional<double> own_rate = rate_of(object_->defaults());
+  if (const auto* muon = muon_of(settings_); muon != nullptr && muon->common_lr) {
+    own_rate = muon->common_lr;
+  }
+  scheduling_.emplace(*object_, own_rate.value_or(0), title(name()), std::move(log));
   scheduling_->add_groups(lr_mults);
   std::string scheduler = describe(recipe.scheduler_origin);
   if (recipe.scheduler_origin != Origin::config) {
@@ -175,17 +165,6 @@ Managed::Managed(const Recipe& recipe, const Inventory& inventory, zero::Shards&
       settings_.optimizer ? settings_.optimizer->type : c10::demangle(typeid(object).name()), ", ",
       describe(recipe.optimizer_origin), opaque_ ? ", on whole tensors" : ", fused",
       "; scheduler: ", scheduler);
-}
-
-void Managed::take_over() {
-  if (opaque_) return;
-  object_->state().clear();
-  object_->state()[nullptr] = std::make_unique<AbsentState>();
-  taken_over_ = true;
-}
-
-Managed::~Managed() {
-  if (taken_over_) object_->state().erase(nullptr);
 }
 
 std::string Managed::algorithm() const {
@@ -245,13 +224,22 @@ void Managed::regroup(const std::vector<std::vector<size_t>>& members) {
   }
 }
 
-void Managed::check() {
-  scheduling_->check();
-  if (!taken_over_ || object_->state().size() == object_->state().count(nullptr)) return;
-  take_over();
-  throw UsageError(title(name()) + " was stepped or loaded outside the engine, which holds its " +
-                   "state; remove optimizer->step(), and load state before initialize or with " +
-                   "Engine::load_checkpoint");
+std::vector<double> Managed::hyperparameters(const OptimizerOptions& options) const {
+  if (!opaque_) return numbers_of(rule_of(*object_, options));
+  return {rate_of(options).value_or(0), decay_of(options).value_or(0),
+          momentum_of(options).value_or(0)};
+}
+
+void Managed::set_hyperparameters(OptimizerOptions& options,
+                                  const std::vector<double>& numbers) const {
+  if (opaque_) {
+    set_decay(options, numbers.at(1));
+    set_momentum(options, numbers.at(2));
+    return;
+  }
+  const double rate = options.get_lr();
+  set_numbers(*object_, options, numbers);
+  options.set_lr(rate);
 }
 
 std::vector<std::vector<double>> Managed::hyperparameters() const {
@@ -263,9 +251,7 @@ std::vector<std::vector<double>> Managed::hyperparameters() const {
       throw UsageError(c10::str("group ", all.size(), " of ", title(name()), " has the rate ", rate,
                                 "; make its schedule give a finite rate of 0 or more"));
     }
-    all.push_back(
-        opaque_ ? std::vector{rate, decay_of(options).value_or(0), momentum_of(options).value_or(0)}
-                : numbers_of(rule_of(*object_, options)));
+    all.push_back(hyperparameters(options));
     for (const double number : all.back()) {
       if (std::isfinite(number)) continue;
       throw UsageError(c10::str("group ", all.size() - 1, " of ", title(name()), " has ", number,

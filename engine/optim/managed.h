@@ -5,7 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/optim/opaque.h"
+#include "engine/optim/fused_state.h"
+#include "engine/optim/own_state.h"
 #include "engine/optim/recipe.h"
 #include "engine/optim/scheduling.h"
 
@@ -19,10 +20,6 @@ class Managed {
 
   Managed(const Managed&) = delete;
   Managed& operator=(const Managed&) = delete;
-  ~Managed();
-
-  /// Once `initialize` has succeeded: empties a fused optimizer's own state.
-  void take_over();
 
   const std::string& name() const { return settings_.name; }
   const std::shared_ptr<Optimizer>& object() const { return object_; }
@@ -34,6 +31,10 @@ class Managed {
   /// Null if the fused update stands in for the optimizer.
   OpaqueStepper* opaque() { return opaque_ ? &*opaque_ : nullptr; }
   kernels::Rule rule(size_t group) const;
+  State& state() { return fused_state_ ? static_cast<State&>(*fused_state_) : *own_state_; }
+  /// The same, for an optimizer that is fused or opaque.
+  FusedState& fused_state() { return *fused_state_; }
+  OwnState& own_state() { return *own_state_; }
 
   /// Appends a group of these parameters, taking them out of the others.
   void add_group(const ParameterGroup& rule, const std::vector<size_t>& parameters);
@@ -41,12 +42,19 @@ class Managed {
   /// Makes these its groups. A parameter that none lists stays where it is, if its group does.
   void regroup(const std::vector<std::vector<size_t>>& members);
 
-  /// Throws, once, if the user has stepped the optimizer or its scheduler.
-  void check();
-  /// Every group's hyperparameters, for ranks to compare. Throws if one makes no sense.
+  /// The rate first. Of an opaque optimizer, only the decay and the momentum follow.
+  std::vector<double> hyperparameters(const OptimizerOptions& options) const;
+  /// The reverse, but for the rate.
+  void set_hyperparameters(OptimizerOptions& options, const std::vector<double>& numbers) const;
+  /// Every group's, for ranks to compare. Throws if one makes no sense.
   std::vector<std::vector<double>> hyperparameters() const;
-  /// As they were set up, before any schedule.
-  const std::vector<std::vector<double>>& first_hyperparameters() const { return first_; }
+
+  /// A group as `initialize` set it up, before any schedule.
+  struct FirstGroup {
+    std::unique_ptr<OptimizerOptions> options;
+    double lr_mult = 1;
+  };
+  const std::vector<FirstGroup>& first_groups() const { return first_groups_; }
 
   /// What its gradients are multiplied by, given their `norm`: it clips, and turns to ascent.
   double gradient_factor() const;
@@ -57,10 +65,11 @@ class Managed {
   config::TrainerSettings settings_;
   const Inventory& inventory_;
   std::shared_ptr<Optimizer> object_;
-  bool taken_over_ = false;
   std::string description_;
-  std::vector<std::vector<double>> first_;
+  std::vector<FirstGroup> first_groups_;
   std::optional<OpaqueStepper> opaque_;
+  std::optional<FusedState> fused_state_;
+  std::optional<OwnState> own_state_;
   std::optional<Scheduling> scheduling_;
 };
 

@@ -1,42 +1,29 @@
 #include "engine/optim/opaque.h"
 
 #include <c10/util/ScopeExit.h>
-#include <torch/serialize/archive.h>
 
 #include <algorithm>
-#include <sstream>
+#include <unordered_set>
 #include <utility>
 
-#include "tessera/error.h"
+#include "zero/comm/message.h"
 
 namespace tessera::optim {
-namespace {
 
 using zero::Parameter;
-
-std::string serialise(const torch::optim::OptimizerParamState& state) {
-  torch::serialize::OutputArchive archive;
-  try {
-    state.serialize(archive);
-  } catch (const c10::Error&) {
-    throw UsageError("the optimizer's state cannot be read; override serialize in " +
-                     c10::demangle(typeid(state).name()));
-  }
-  std::ostringstream bytes;
-  archive.save_to(bytes);
-  return std::move(bytes).str();
-}
-
-}  // namespace
 
 at::Device opaque_device(const zero::Plan& plan) {
   return plan.offloaded_state ? at::kCPU : plan.device;
 }
 
-OpaqueStepper::OpaqueStepper(Optimizer& optimizer, zero::Shards& shards)
-    : optimizer_(optimizer), shards_(shards), load_(shards.ranks().size()) {}
+OpaqueStepper::OpaqueStepper(Optimizer& optimizer, zero::Shards& shards, bool per_tensor)
+    : optimizer_(optimizer),
+      shards_(shards),
+      per_tensor_(per_tensor),
+      spreads_(per_tensor),
+      load_(shards.ranks().size()) {}
 
-void OpaqueStepper::spread(std::span<const size_t> parameters) {
+void OpaqueStepper::place(std::span<const size_t> parameters) {
   std::vector<const Parameter*> fresh;
   for (const size_t index : parameters) {
     if (!ranks_.contains(index)) fresh.push_back(&shards_.parameters()[index]);
@@ -46,18 +33,25 @@ void OpaqueStepper::spread(std::span<const size_t> parameters) {
     return std::pair(each->tensor.requires_grad(), each->range.size());
   });
   for (const Parameter* parameter : fresh) {
-    const auto lightest = std::ranges::min_element(load_);
+    const auto lightest = spreads_ ? std::ranges::min_element(load_) : load_.begin();
     *lightest += parameter->range.size();
     ranks_[parameter->index] = static_cast<int>(lightest - load_.begin());
   }
 }
 
 void OpaqueStepper::assign(const std::map<size_t, int>& ranks) {
+  spreads_ = true;
   for (const auto& [index, rank] : ranks) ranks_[index] = rank;
   std::ranges::fill(load_, 0);
   for (const auto& [index, rank] : ranks_) {
     load_[rank] += shards_.parameters()[index].range.size();
   }
+}
+
+void OpaqueStepper::gather() {
+  for (auto& entry : ranks_) entry.second = 0;
+  assign({});
+  spreads_ = false;
 }
 
 void OpaqueStepper::step(std::span<const size_t> parameters, float gradient_scale) {
@@ -95,45 +89,35 @@ void OpaqueStepper::step(std::span<const size_t> parameters, float gradient_scal
       parameter.tensor.set_data(parameter.shape(masters[i]));
       parameter.tensor.mutable_grad() = parameter.shape(std::exchange(gradients[i], {}));
     });
-    timed(shards_.store().options().spans, offload::Lane::compute, "update", "whole tensors", 0,
-          [&] { optimizer_.step(); });
+    if (runs_here()) {
+      timed(shards_.store().options().spans, offload::Lane::compute, "update", "whole tensors", 0,
+            [&] { optimizer_.step(); });
+    }
     // The optimizer may have given a parameter new memory instead of changing the old.
     each_parameter([&](size_t i, const Parameter& parameter) {
       if (masters[i].defined())
         masters[i] = parameter.flatten(parameter.tensor).to(device, at::kFloat);
     });
   }
+  if (!spreads_) share_options();
   sequencer.lockstep("the way back from the optimizer", [&] {
     std::vector<zero::Unit*> units;
+    std::unordered_set<const zero::Unit*> listed;
     each_parameter([&](size_t i, const Parameter& parameter) {
       shards_.distribute_values(parameter, rank_of(parameter.index), masters[i],
                                 at::dtype(at::kFloat).device(device));
-      if (std::ranges::count(units, parameter.unit) == 0) units.push_back(parameter.unit);
+      if (listed.insert(parameter.unit).second) units.push_back(parameter.unit);
     });
     for (zero::Unit* unit : units) shards_.publish(*unit);
     shards_.store().finish();
   });
 }
 
-StateDict OpaqueStepper::read_state(size_t parameter) {
-  const int holder = rank_of(parameter);
-  const auto entry =
-      optimizer_.state().find(shards_.parameters()[parameter].tensor.unsafeGetTensorImpl());
-  const bool mine = holder == shards_.ranks().rank() && entry != optimizer_.state().end();
-  const std::string bytes = shards_.ranks().sequencer().meet(
-      "the optimizer's state", mine ? serialise(*entry->second) : "")[holder];
-  StateDict state;
-  if (bytes.empty()) return state;
-  torch::serialize::InputArchive archive;
-  archive.load_from(bytes.data(), bytes.size(), at::kCPU);
-  for (const std::string& key : archive.keys()) {
-    c10::IValue value;
-    archive.read(key, value);
-    if (value.isTensor()) state.insert(key, value.toTensor());
-    if (value.isInt()) state.insert(key, at::scalar_tensor(value.toInt(), at::kLong));
-    if (value.isDouble()) state.insert(key, at::scalar_tensor(value.toDouble(), at::kDouble));
-  }
-  return state;
+void OpaqueStepper::share_options() {
+  std::vector<CommonOptions> options = common_options(optimizer_);
+  zero::unpack(shards_.ranks().sequencer().meet("the optimizer's options", zero::pack(options))[0],
+               options);
+  if (!runs_here()) set_common_options(optimizer_, options);
 }
 
 }  // namespace tessera::optim

@@ -2,11 +2,9 @@
 
 #include <map>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "engine/optim/stock.h"
-#include "tessera/engine.h"
 #include "zero/shards.h"
 
 namespace tessera::optim {
@@ -15,26 +13,39 @@ namespace tessera::optim {
 at::Device opaque_device(const zero::Plan& plan);
 
 /// Runs an optimizer's own `step` on whole tensors. Each tensor has one rank that steps it, and
-/// keeps its state, for good. That holds at stage 0 too, where replicas could drift apart.
+/// keeps its state, for good. That holds at stage 0 too, where replicas could drift apart. Unless
+/// the optimizer treats each tensor on its own, that is rank 0 for all of them.
 class OpaqueStepper {
  public:
-  OpaqueStepper(Optimizer& optimizer, zero::Shards& shards);
+  OpaqueStepper(Optimizer& optimizer, zero::Shards& shards, bool per_tensor);
 
-  /// Spreads those that have no rank yet, the largest first.
-  void spread(std::span<const size_t> parameters);
-  /// Overrides the ranks of these parameters.
+  /// As it was declared.
+  bool per_tensor() const { return per_tensor_; }
+  /// Whether the tensors are spread over the ranks now.
+  bool spreads() const { return spreads_; }
+  /// Whether this rank's optimizer runs at all.
+  bool runs_here() const { return spreads_ || shards_.ranks().rank() == 0; }
+
+  /// Gives a rank to those that have none yet, the largest first.
+  void place(std::span<const size_t> parameters);
+  /// Overrides the ranks of these parameters, and spreads from now on.
   void assign(const std::map<size_t, int>& ranks);
+  /// Gives all to rank 0, from now on.
+  void gather();
   const std::map<size_t, int>& ranks() const { return ranks_; }
   int rank_of(size_t parameter) const { return ranks_.at(parameter); }
 
-  // The rest is for the body of a call.
+  /// For the body of a call.
   void step(std::span<const size_t> parameters, float gradient_scale);
-  /// What the optimizer serialises of this parameter's entry in its `state()`.
-  StateDict read_state(size_t parameter);
 
  private:
+  /// An optimizer may set its own rate, which only rank 0's has then done.
+  void share_options();
+
   Optimizer& optimizer_;
   zero::Shards& shards_;
+  bool per_tensor_;
+  bool spreads_;
   std::map<size_t, int> ranks_;
   std::vector<int64_t> load_;  ///< Elements, by rank.
 };

@@ -1,5 +1,7 @@
 #include "engine/optim/optimizers.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <cmath>
 #include <sstream>
@@ -14,7 +16,9 @@ namespace {
 
 /// What a rank says of its optimizers before an update.
 struct Stance {
-  std::vector<int64_t> seats;  ///< Two numbers for each parameter; -1 for one that does not train.
+  static constexpr int64_t kNumbersPerSeat = 3;
+
+  std::vector<int64_t> seats;  ///< For each parameter: its optimizer, its group, and if it trains.
   std::vector<std::vector<std::vector<double>>> hyperparameters;
 };
 
@@ -64,12 +68,11 @@ void warn_of_unseated(std::span<const std::optional<Seat>> seats, const Inventor
 
 Optimizers::Optimizers(std::span<const Recipe> recipes, const Inventory& inventory,
                        zero::Shards& shards, LogSink log)
-    : inventory_(inventory),
-      shards_(shards),
-      log_(std::move(log)),
-      stepped_by_(inventory.parameters().size()) {
+    : inventory_(inventory), shards_(shards), log_(std::move(log)) {
   for (const Recipe& recipe : recipes) all_.emplace_back(recipe, inventory, shards, log_);
   rescan();
+  first_seats_ = seats_;
+  take_in_edits();  // The state that the optimizers bring along.
   if (!all_.empty()) warn_of_unseated(seats_, inventory, log_);
 }
 
@@ -101,17 +104,37 @@ void Optimizers::rescan() {
                                     title(all_[seat->optimizer].name()), " and again in group ",
                                     group, " of ", whom, "; list it in one"));
         }
-        if (stepped_by_[index].value_or(optimizer) != optimizer) {
+        if (all_.size() > 1 && holder_of(index).value_or(optimizer) != optimizer) {
           throw UsageError(c10::str("\"", name, "\" has state in another optimizer, so it cannot ",
-                                    "move to ", whom, "; leave it where it was"));
+                                    "move to ", whom, "; leave it where it was, or call ",
+                                    "Engine::reset_optimizer_state before moving it"));
         }
         seats[index] = Seat{optimizer, group};
       }
     }
     managed.scheduling().add_groups();
-    if (OpaqueStepper* opaque = managed.opaque()) opaque->spread(members);
+    if (OpaqueStepper* opaque = managed.opaque()) opaque->place(members);
   }
   seats_ = std::move(seats);
+}
+
+bool Optimizers::has_regrouped(size_t optimizer) const {
+  const Managed& managed = all_[optimizer];
+  const auto is_its = [&](const std::optional<Seat>& seat) {
+    return seat && seat->optimizer == optimizer;
+  };
+  const auto stays = [&](const std::optional<Seat>& now, const std::optional<Seat>& first) {
+    return now == first || (!is_its(now) && !is_its(first));
+  };
+  return managed.object()->param_groups().size() != managed.first_groups().size() ||
+         !std::ranges::equal(seats_, first_seats_, stays);
+}
+
+std::optional<size_t> Optimizers::holder_of(size_t parameter) {
+  for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
+    if (all_[optimizer].state().holds(parameter)) return optimizer;
+  }
+  return {};
 }
 
 void Optimizers::add_group(const ParameterGroup& group, const std::string& name) {
@@ -159,18 +182,33 @@ std::string Optimizers::ballot() {
   rescan();
   Stance stance;
   for (size_t index = 0; index < seats_.size(); ++index) {
-    const bool trains = seats_[index] && inventory_.parameters()[index].tensor.requires_grad();
-    stance.seats.push_back(trains ? static_cast<int64_t>(seats_[index]->optimizer) : -1);
-    stance.seats.push_back(trains ? static_cast<int64_t>(seats_[index]->group) : -1);
+    const std::optional<Seat>& seat = seats_[index];
+    stance.seats.push_back(seat ? static_cast<int64_t>(seat->optimizer) : -1);
+    stance.seats.push_back(seat ? static_cast<int64_t>(seat->group) : -1);
+    stance.seats.push_back(seat && inventory_.parameters()[index].tensor.requires_grad() ? 1 : 0);
   }
+  bool edited = false;
   for (Managed& managed : all_) {
-    managed.check();
+    managed.scheduling().check();
     stance.hyperparameters.push_back(managed.hyperparameters());
+    edited = edited || managed.state().is_edited();
   }
-  return zero::pack(stance.seats, stance.hyperparameters);
+  return zero::pack(zero::pack(stance.seats, stance.hyperparameters), edited);
 }
 
-void Optimizers::compare(const zero::Ballots& ballots) const {
+void Optimizers::compare(const zero::Ballots& ballots) {
+  zero::Ballots stances(ballots.size());
+  bool any_edited = false;
+  for (size_t rank = 0; rank < ballots.size(); ++rank) {
+    bool edited = false;
+    zero::unpack(ballots[rank], stances[rank], edited);
+    any_edited = any_edited || edited;
+  }
+  require_alike(stances);
+  if (any_edited) take_in_edits();
+}
+
+void Optimizers::require_alike(const zero::Ballots& ballots) const {
   const auto odd =
       std::ranges::find_if(ballots, [&](const auto& each) { return each != ballots[0]; });
   if (odd == ballots.end()) return;
@@ -179,8 +217,8 @@ void Optimizers::compare(const zero::Ballots& ballots) const {
   const Stance other = read_stance(*odd);
   const auto seat = std::ranges::mismatch(first.seats, other.seats).in1;
   if (seat != first.seats.end()) {
-    throw PeerError(ranks + " disagree on whether \"" +
-                    inventory_.parameters()[(seat - first.seats.begin()) / 2].name() +
+    const int64_t index = (seat - first.seats.begin()) / Stance::kNumbersPerSeat;
+    throw PeerError(ranks + " disagree on whether \"" + inventory_.parameters()[index].name() +
                     "\" trains, or in which group; freeze and group alike on every rank");
   }
   for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
@@ -228,25 +266,37 @@ void Optimizers::update(const std::vector<bool>& used, double scale) {
     if (members[optimizer].empty()) continue;
     const auto factor = static_cast<float>(scale * managed.gradient_factor());
     if (OpaqueStepper* opaque = managed.opaque()) {
-      opaque->step(members[optimizer], factor);
+      managed.own_state().run([&] {
+        opaque->step(members[optimizer], factor);
+        for (const size_t index : members[optimizer]) managed.own_state().set_held(index, true);
+      });
       continue;
     }
     std::vector<kernels::Rule> rules(managed.object()->param_groups().size());
     for (size_t group = 0; group < rules.size(); ++group) rules[group] = managed.rule(group);
     for (const size_t index : members[optimizer]) {
       assignments[index] = {rules[seats_[index]->group], factor};
+      // A sum that was set already has its first value in it.
+      auto* adagrad = std::get_if<kernels::Adagrad>(&assignments[index]->rule);
+      if (adagrad != nullptr && managed.state().holds(index))
+        adagrad->initial_accumulator_value = 0;
     }
   }
   shards_.ranks().sequencer().lockstep("the update", [&] { zero::update(shards_, assignments); });
   updated_.clear();
   for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
+    Managed& managed = all_[optimizer];
+    if (members[optimizer].empty()) continue;
     for (const size_t index : members[optimizer]) {
-      stepped_by_[index] = optimizer;
+      if (assignments[index] && shards_.parameters()[index].steps > 0) {
+        managed.fused_state().set_held(index, true);
+      }
       shards_.parameters()[index].updated = true;
       // A graph that was kept from before now fails as it would after LibTorch's own step.
       shards_.parameters()[index].tensor.unsafeGetTensorImpl()->bump_version();
     }
-    if (!members[optimizer].empty()) updated_.push_back(&all_[optimizer]);
+    if (managed.opaque() == nullptr) managed.state().show();
+    updated_.push_back(&managed);
   }
 }
 
@@ -254,30 +304,65 @@ void Optimizers::advance_schedules() {
   for (Managed* managed : std::exchange(updated_, {})) managed->scheduling().advance();
 }
 
+void Optimizers::change_state(const std::vector<std::vector<StateChange>>& changes) {
+  const auto is_none = [](const auto& each) { return each.empty(); };
+  if (std::ranges::all_of(changes, is_none)) return;
+  for (size_t i = 0; i < all_.size(); ++i) all_[i].state().check(changes[i]);
+  for (size_t i = 0; i < all_.size(); ++i) {
+    if (changes[i].empty()) continue;
+    all_[i].state().apply(changes[i]);  // Its meeting follows every rank's checks.
+    all_[i].state().show();
+  }
+}
+
+void Optimizers::take_in_edits() {
+  const auto drop_the_rest = c10::make_scope_exit([&] {
+    for (Managed& managed : all_) managed.state().show();
+  });
+  std::vector<std::vector<StateChange>> changes;
+  changes.reserve(all_.size());
+  for (Managed& managed : all_) changes.push_back(pool_changes(managed.state().edits(), shards_));
+  change_state(changes);
+}
+
 StateDict Optimizers::read_state(size_t parameter) {
   rescan();
-  StateDict state;
+  take_in_edits();
   const std::optional<Seat>& seat = seats_[parameter];
-  if (!seat) return state;
+  if (!seat) return StateDict();
   Managed& managed = all_[seat->optimizer];
-  if (OpaqueStepper* opaque = managed.opaque()) return opaque->read_state(parameter);
-  const zero::Parameter& segment = shards_.parameters()[parameter];
-  if (segment.steps == 0) return state;
-  const kernels::Rule rule = managed.rule(seat->group);
-  if (!std::holds_alternative<kernels::Sgd>(rule)) {
-    state.insert("step", at::scalar_tensor(segment.steps, at::kLong));
+  return managed.state().read(parameter, managed.object()->param_groups()[seat->group].options());
+}
+
+void Optimizers::reset_state(std::span<const size_t> parameters) {
+  rescan();
+  take_in_edits();
+  std::vector<std::vector<StateChange>> changes(all_.size());
+  for (const size_t index : parameters) {
+    std::optional<size_t> optimizer = holder_of(index);
+    if (!optimizer && seats_[index]) optimizer = seats_[index]->optimizer;
+    if (optimizer) changes[*optimizer].push_back({index, StateChange::Kind::restart});
   }
-  for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
-    const char* name = kernels::state_name(rule, slot);
-    if (name == nullptr) continue;
-    shards_.ranks().sequencer().lockstep(name, [&] {
-      const auto read = [&](zero::Range part) {
-        return zero::read_floats(segment.unit->state(slot), part, at::kCPU);
-      };
-      state.insert(name, segment.shape(shards_.collect(segment, zero::kEveryRank, at::kCPU, read)));
-    });
+  change_state(changes);
+}
+
+void Optimizers::set_state(std::span<const size_t> parameters, const StateDict& values) {
+  rescan();
+  take_in_edits();
+  std::vector<StateChange> offered;
+  if (shards_.ranks().rank() == 0) offered.push_back({0, StateChange::Kind::set, 0, values});
+  StateChange change = pool_changes(std::move(offered), shards_).at(0);
+  std::vector<std::vector<StateChange>> changes(all_.size());
+  for (const size_t index : parameters) {
+    if (!seats_[index]) {
+      throw UsageError(
+          "Engine::set_optimizer_state: \"" + inventory_.parameters()[index].name() +
+          "\" is in no optimizer; give it to one, or choose patterns that leave it out");
+    }
+    change.parameter = index;
+    if (!change.values.is_empty()) changes[seats_[index]->optimizer].push_back(change);
   }
-  return state;
+  change_state(changes);
 }
 
 }  // namespace tessera::optim

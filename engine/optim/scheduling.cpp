@@ -7,10 +7,12 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <map>
 #include <utility>
 
 #include "engine/optim/ownership.h"
 #include "tessera/error.h"
+#include "zero/comm/message.h"
 
 namespace tessera::optim {
 namespace {
@@ -46,31 +48,47 @@ bool refers_to(const Scheduler& scheduler, const Optimizer& optimizer) {
                 sizeof(address)) != nullptr;
 }
 
-void set_rates(Optimizer& optimizer, const std::vector<std::optional<double>>& rates) {
+void set_rates(Optimizer& optimizer, const std::vector<Scheduling::Rate>& rates) {
   std::vector<OptimizerParamGroup>& groups = optimizer.param_groups();
   for (size_t group = 0; group < std::min(rates.size(), groups.size()); ++group) {
     OptimizerOptions& options = groups[group].options();
-    if (rates[group] && rate_of(options)) options.set_lr(*rates[group]);
+    if (rates[group].value && rate_of(options)) options.set_lr(*rates[group].value);
   }
 }
 
 }  // namespace
 
-Scheduling::Scheduling(Optimizer& optimizer, std::string title, LogSink log)
-    : optimizer_(optimizer), title_(std::move(title)), log_(std::move(log)) {}
+bool is_same_rate(double a, double b) { return std::abs(a - b) <= 1e-9 * std::abs(a); }
+
+Scheduling::Scheduling(Optimizer& optimizer, double rate, std::string title, LogSink log)
+    : optimizer_(optimizer), rate_(rate), title_(std::move(title)), log_(std::move(log)) {}
+
+Scheduling::Group Scheduling::group_at(double base, double lr_mult) const {
+  const double usual = rate_ * lr_mult;
+  const double ratio = is_same_rate(base, usual) ? 1 : usual > 0 ? base / usual : INFINITY;
+  return {.base = base, .lr_mult = lr_mult, .ratio = ratio, .first_rate = base};
+}
+
+config::ScheduledGroup Scheduling::scheduled_group(size_t group, double current) const {
+  return {group, groups_[group].base, groups_[group].lr_mult, current, groups_[group].ratio};
+}
 
 void Scheduling::add_groups(const std::vector<double>& lr_mults) {
   const size_t count = optimizer_.param_groups().size();
   const size_t known = std::min(groups_.size(), count);
   groups_.resize(count);
+  const auto* schedule = std::get_if<config::Schedule>(&scheduler_);
+  const bool chains = schedule != nullptr && config::chains(*schedule);
   for (size_t group = known; group < count; ++group) {
-    groups_[group] = {rate_of(optimizer_.param_groups()[group].options()).value_or(0),
-                      group - known < lr_mults.size() ? lr_mults[group - known] : 1};
-    const bool chains = std::holds_alternative<config::Schedule>(scheduler_);
+    const OptimizerOptions& options = optimizer_.param_groups()[group].options();
+    groups_[group] = group_at(rate_of(options).value_or(0),
+                              group - known < lr_mults.size() ? lr_mults[group - known] : 1);
+    groups_[group].first_decay = decay_of(options).value_or(0);
     for (int64_t applied = chains ? 0 : applied_; applied <= applied_; ++applied) {
       set_rate(group, applied);
     }
   }
+  if (schedule != nullptr && known < count) warn_of_rates(*schedule, known);
 }
 
 void Scheduling::check_bound(const SchedulerSource& source, const Optimizer& optimizer) {
@@ -138,18 +156,36 @@ void Scheduling::attach(const config::Schedule& schedule) {
          c10::str("the scheduler lists values for ", *listed, " groups, but ", title_, " has ",
                   groups_.size(), "; groups past the end take the last value"));
   }
-  const auto rate_from = [&](double base) {
-    return config::rate(schedule, 1, {.base = base, .current = base});
-  };
-  const auto unlike_first = [&](const Group& group) {
-    const Group& first = groups_.front();
-    const double mine = group.base * first.lr_mult;
-    return std::abs(mine - first.base * group.lr_mult) > 1e-9 * mine;
-  };
-  if (!listed && rate_from(1) == rate_from(2) && std::ranges::any_of(groups_, unlike_first)) {
-    log_(LogLevel::warning, "the groups of " + title_ + " have different rates, but the " +
-                                "scheduler names one rate for all; list one for each group, or " +
-                                "set them apart with lr_mult");
+  warn_of_rates(schedule, 0);
+}
+
+void Scheduling::warn_of_rates(const config::Schedule& schedule, size_t first_group) {
+  const auto* test = std::get_if<config::RangeTest>(&schedule.shape);
+  const bool is_rate_unused = std::ranges::count(groups_, 1.0, &Group::ratio) == 0;
+  for (size_t group = first_group; group < groups_.size(); ++group) {
+    if (optimizer_.param_groups()[group].params().empty()) continue;
+    const Group& own = groups_[group];
+    const auto warn = [&](const auto&... rest) {
+      log_(LogLevel::warning,
+           c10::str("group ", group, " of ", title_, " has the rate ", own.base, rest...));
+    };
+    if (test != nullptr && std::holds_alternative<double>(test->low) &&
+        own.ratio != groups_[0].ratio && !is_same_rate(own.ratio, groups_[0].ratio)) {
+      return warn(", but the scheduler names one rate for all; list one for each group, or set ",
+                  "them apart with lr_mult");
+    }
+    config::ScheduledGroup scheduled = scheduled_group(group, 0);
+    const std::optional<config::RateRange> range = config::named_range(schedule, scheduled);
+    if (!range || own.ratio == 1) continue;
+    if (range->peak < range->floor) {
+      return warn(" and peaks at ", range->peak, ", below the ", range->floor, " at which the ",
+                  "scheduler starts it; list a minimum for each group, or use lr_mult");
+    }
+    if (is_rate_unused && !is_same_rate(range->peak, own.base)) {
+      return warn(" and peaks at ", range->peak, ", as the scheduler's peak stands for the ",
+                  "optimizer's rate of ", rate_, ", which no group has; if that is not meant, ",
+                  "change the optimizer's rate, or list a peak for each group");
+    }
   }
 }
 
@@ -194,12 +230,12 @@ std::string Scheduling::outgrown_plateau() const {
 
 void Scheduling::set_rate(size_t group, int64_t applied) {
   OptimizerOptions& options = optimizer_.param_groups()[group].options();
-  const auto [base, lr_mult] = groups_[group];
+  const double base = groups_[group].base;
   if (const auto* function = std::get_if<ScheduleFunction>(&scheduler_)) {
     options.set_lr(base * (*function)(applied));
   } else if (const auto* schedule = std::get_if<config::Schedule>(&scheduler_)) {
     const double current = applied == 0 ? base : options.get_lr();
-    options.set_lr(config::rate(*schedule, applied, {group, base, lr_mult, current}));
+    options.set_lr(config::rate(*schedule, applied, scheduled_group(group, current)));
     if (const auto momentum = config::momentum(*schedule, applied, group)) {
       if (set_momentum(options, *momentum) || applied > 0 || group > 0) return;
       log_(LogLevel::notice, title_ + " has no momentum that the scheduler could cycle");
@@ -218,6 +254,27 @@ Scheduling::Progress Scheduling::progress() const {
       kind(), attachments_, applied_, stepped != nullptr ? steps_of(**stepped) : 0, metrics_});
   now.groups = groups_;
   return now;
+}
+
+std::vector<double> Scheduling::scheduled_rates() const {
+  constexpr int64_t kMostReplayed = 10'000'000;
+  const auto* schedule = std::get_if<config::Schedule>(&scheduler_);
+  if (schedule == nullptr) return {};
+  const bool chains = config::chains(*schedule);
+  if (chains && applied_ > kMostReplayed) return {};
+  std::vector<double> rates;
+  std::map<std::string, double> replayed;
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    const Group& own = groups_[group];
+    const auto [place, fresh] = replayed.try_emplace(zero::pack(own.base, own.lr_mult), own.base);
+    double& rate = place->second;
+    for (int64_t applied = chains ? 0 : applied_; applied <= applied_ && (fresh || !chains);
+         ++applied) {
+      rate = config::rate(*schedule, applied, scheduled_group(group, rate));
+    }
+    rates.push_back(rate);
+  }
+  return rates;
 }
 
 void Scheduling::resume(Progress saved) {
@@ -243,10 +300,14 @@ void Scheduling::catch_up() {
   }
   if (const auto* schedule = std::get_if<config::Schedule>(&scheduler_)) {
     replace_unsound_momenta(*schedule);
-    return warn_if_off_schedule(*schedule);
+    return follow_schedule(*schedule, *saved);
   }
-  std::vector<std::optional<double>> rates;
-  for (const auto& group : optimizer_.param_groups()) rates.push_back(rate_of(group.options()));
+  std::vector<Rate> rates;
+  for (const auto& group : optimizer_.param_groups()) {
+    const size_t index = rates.size();
+    if (index < saved->rates.size() && saved->rates[index].rebased) set_rate(index, applied_);
+    rates.push_back({rate_of(group.options())});
+  }
   if (const auto* stepped = std::get_if<Stepped>(&scheduler_)) {
     while (steps_of(**stepped) < saved->steps) (*stepped)->step();
     own_steps_ = steps_of(**stepped) = static_cast<unsigned>(saved->steps);
@@ -267,23 +328,36 @@ void Scheduling::catch_up() {
   set_rates(optimizer_, rates);  // The steps have changed them once more.
 }
 
-void Scheduling::warn_if_off_schedule(const config::Schedule& schedule) const {
-  constexpr int64_t kMostReplayed = 10'000'000;
-  if (optimizer_.param_groups().empty() || applied_ > kMostReplayed) return;
-  const auto rate_after = [&](int64_t applied, double current) {
-    return config::rate(schedule, applied, {0, groups_[0].base, groups_[0].lr_mult, current});
-  };
-  if (rate_after(applied_ + 1, 1) == rate_after(applied_ + 1, 2)) return;
-  double expected = groups_[0].base;
-  for (int64_t applied = 0; applied <= applied_; ++applied)
-    expected = rate_after(applied, expected);
-  const double saved = optimizer_.param_groups()[0].options().get_lr();
-  if (std::abs(saved - expected) <= 1e-6 * expected) return;
-  log_(LogLevel::warning,
-       c10::str("the scheduler of ", title_, " would have reached the rate ", expected,
-                ", but goes on from the checkpoint's ", saved,
-                "; if you have changed it, start a new run from these weights, or load with ",
-                "load_lr_scheduler_states false"));
+void Scheduling::follow_schedule(const config::Schedule& schedule, const Progress& saved) {
+  const std::vector<double> rates = scheduled_rates();
+  const bool chains = config::chains(schedule);
+  std::vector<OptimizerParamGroup>& groups = optimizer_.param_groups();
+  bool told = false;
+  for (size_t group = 0; group < std::min({rates.size(), saved.rates.size(), groups.size()});
+       ++group) {
+    OptimizerOptions& options = groups[group].options();
+    const auto momentum = config::momentum(schedule, applied_, group);
+    if (momentum && saved.revised) set_momentum(options, *momentum);
+    const Rate& rate = saved.rates[group];
+    const double before = options.get_lr();
+    const bool is_off = !is_same_rate(rates[group], before);
+    const bool follows = rate.scheduled.value_or(rate.rebased) || (rate.rebased && !chains);
+    if (follows && (is_off || rate.rebased)) options.set_lr(rates[group]);
+    if (!is_off || rate.rebased || told) continue;
+    if (follows) {
+      told = true;
+      log_(LogLevel::notice,
+           c10::str("the scheduler of ", title_, " has changed, so group ", group,
+                    " goes on at the rate ", rates[group], " instead of ", before));
+    } else if (chains && !rate.scheduled) {
+      told = true;
+      log_(LogLevel::warning,
+           c10::str("the scheduler of ", title_, " would have reached the rate ", rates[group],
+                    ", but goes on from the checkpoint's ", before,
+                    "; if you have changed it, start a new run from these weights, or load with ",
+                    "load_lr_scheduler_states false"));
+    }
+  }
 }
 
 void Scheduling::check() {

@@ -3,6 +3,7 @@
 #include <c10/util/overloaded.h>
 #include <torch/optim.h>
 
+#include <algorithm>
 #include <typeinfo>
 
 #include "engine/modules/lamb.h"
@@ -98,6 +99,24 @@ bool visit_momentum(auto& options, const auto& visit) {
          visit_as<LambOptions, MuonOptions>(options, [&](auto& o) { visit(o.beta1); });
 }
 
+/// Calls `visit` with references to all of a rule's hyperparameters.
+void visit_numbers(kernels::Rule& rule, const auto& visit) {
+  const auto numbers = c10::overloaded(
+      [&](kernels::Adam& r) {
+        visit(r.lr, r.beta1, r.beta2, r.eps, r.weight_decay, r.decoupled_decay, r.bias_correction,
+              r.amsgrad);
+      },
+      [&](kernels::Lion& r) { visit(r.lr, r.beta1, r.beta2, r.weight_decay); },
+      [&](kernels::Sgd& r) { visit(r.lr, r.momentum, r.dampening, r.weight_decay, r.nesterov); },
+      [&](kernels::Adagrad& r) {
+        visit(r.lr, r.lr_decay, r.weight_decay, r.initial_accumulator_value, r.eps);
+      },
+      [&](kernels::RmsProp& r) {
+        visit(r.lr, r.alpha, r.eps, r.weight_decay, r.momentum, r.centered);
+      });
+  std::visit(numbers, rule);
+}
+
 }  // namespace
 
 void refuse_archives() {
@@ -157,40 +176,21 @@ kernels::Rule rule_of(const Optimizer& optimizer, const OptimizerOptions& option
   return rule;
 }
 
-std::vector<double> numbers_of(const kernels::Rule& rule) {
-  const auto list = [](auto... values) { return std::vector{static_cast<double>(values)...}; };
-  const auto numbers = c10::overloaded(
-      [&](const kernels::Adam& r) {
-        return list(r.lr, r.beta1, r.beta2, r.eps, r.weight_decay, r.decoupled_decay,
-                    r.bias_correction, r.amsgrad);
-      },
-      [&](const kernels::Lion& r) { return list(r.lr, r.beta1, r.beta2, r.weight_decay); },
-      [&](const kernels::Sgd& r) {
-        return list(r.lr, r.momentum, r.dampening, r.weight_decay, r.nesterov);
-      },
-      [&](const kernels::Adagrad& r) {
-        return list(r.lr, r.lr_decay, r.weight_decay, r.initial_accumulator_value, r.eps);
-      },
-      [&](const kernels::RmsProp& r) {
-        return list(r.lr, r.alpha, r.eps, r.weight_decay, r.momentum, r.centered);
-      });
-  return std::visit(numbers, rule);
+std::vector<double> numbers_of(kernels::Rule rule) {
+  std::vector<double> numbers;
+  visit_numbers(rule, [&](auto... values) { numbers = {static_cast<double>(values)...}; });
+  return numbers;
 }
 
-StockState state_of(const Optimizer& optimizer, const at::Tensor& parameter) {
-  StockState state;
-  const auto entry = optimizer.state().find(parameter.unsafeGetTensorImpl());
-  if (entry == optimizer.state().end()) return state;
-  const lib::OptimizerParamState& held = *entry->second;
-  visit_as<lib::AdamParamState, lib::AdamWParamState>(held, [&](const auto& s) {
-    state = {s.step(), {s.exp_avg(), s.exp_avg_sq(), s.max_exp_avg_sq()}};
+void set_numbers(const Optimizer& optimizer, OptimizerOptions& options,
+                 const std::vector<double>& numbers) {
+  kernels::Rule rule = rule_of(optimizer, options);
+  visit_numbers(rule, [&]<class... Types>(Types&... values) {
+    size_t next = 0;
+    ((values = static_cast<Types>(numbers.at(next++))), ...);
   });
-  visit_as<lib::SGDParamState>(held, [&](const auto& s) { state = {1, {s.momentum_buffer()}}; });
-  visit_as<lib::AdagradParamState>(held, [&](const auto& s) { state = {s.step(), {s.sum()}}; });
-  visit_as<lib::RMSpropParamState>(held, [&](const auto& s) {
-    state = {s.step(), {s.square_avg(), s.momentum_buffer(), s.grad_avg()}};
-  });
-  return state.steps > 0 ? state : StockState{};
+  const std::unique_ptr<OptimizerOptions> made = options_of(rule);
+  visit_stock(options, [&]<class Type>(Type& typed) { typed = dynamic_cast<Type&>(*made); });
 }
 
 std::optional<double> rate_of(const OptimizerOptions& options) {
@@ -221,6 +221,26 @@ std::optional<double> momentum_of(const OptimizerOptions& options) {
 
 bool set_momentum(OptimizerOptions& options, double momentum) {
   return visit_momentum(options, [&](double& value) { value = momentum; });
+}
+
+std::vector<CommonOptions> common_options(const Optimizer& optimizer) {
+  std::vector<CommonOptions> all;
+  for (const OptimizerParamGroup& group : optimizer.param_groups()) {
+    const OptimizerOptions& options = group.options();
+    all.push_back({rate_of(options), decay_of(options), momentum_of(options)});
+  }
+  return all;
+}
+
+void set_common_options(Optimizer& optimizer, const std::vector<CommonOptions>& all) {
+  std::vector<OptimizerParamGroup>& groups = optimizer.param_groups();
+  for (size_t group = 0; group < std::min(all.size(), groups.size()); ++group) {
+    OptimizerOptions& options = groups[group].options();
+    const auto& [rate, decay, momentum] = all[group];
+    if (rate && rate != rate_of(options)) options.set_lr(*rate);
+    if (decay) set_decay(options, *decay);
+    if (momentum) set_momentum(options, *momentum);
+  }
 }
 
 }  // namespace tessera::optim

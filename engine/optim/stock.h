@@ -2,7 +2,6 @@
 
 #include <torch/optim/optimizer.h>
 
-#include <array>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -15,6 +14,7 @@ namespace tessera::optim {
 using torch::optim::Optimizer;
 using torch::optim::OptimizerOptions;
 using torch::optim::OptimizerParamGroup;
+using torch::optim::OptimizerParamState;
 
 /// An optimizer that only holds groups, in LibTorch's options classes. Lion uses `AdamWOptions`.
 std::shared_ptr<Optimizer> make_fused(const std::vector<OptimizerParamGroup>& groups,
@@ -29,14 +29,10 @@ bool is_fused(const Optimizer& optimizer);
 /// The rule that `options`, of a fused optimizer, state now.
 kernels::Rule rule_of(const Optimizer& optimizer, const OptimizerOptions& options);
 /// Its hyperparameters, in the order of their declaration.
-std::vector<double> numbers_of(const kernels::Rule& rule);
-
-/// What a stock optimizer holds for one parameter, by the slots of its rule.
-struct StockState {
-  int64_t steps = 0;
-  std::array<at::Tensor, kernels::kStateSlots> slots = {};
-};
-StockState state_of(const Optimizer& optimizer, const at::Tensor& parameter);
+std::vector<double> numbers_of(kernels::Rule rule);
+/// The reverse, into the options of a fused optimizer.
+void set_numbers(const Optimizer& optimizer, OptimizerOptions& options,
+                 const std::vector<double>& numbers);
 
 // Of any optimizer's options. A getter gives nothing, and a setter false, where they do not tell.
 std::optional<double> rate_of(const OptimizerOptions& options);
@@ -45,5 +41,15 @@ bool set_decay(OptimizerOptions& options, double decay);
 /// The momentum or the first beta.
 std::optional<double> momentum_of(const OptimizerOptions& options);
 bool set_momentum(OptimizerOptions& options, double momentum);
+
+/// All that those tell.
+struct CommonOptions {
+  std::optional<double> rate;
+  std::optional<double> decay;
+  std::optional<double> momentum;
+};
+/// By group.
+std::vector<CommonOptions> common_options(const Optimizer& optimizer);
+void set_common_options(Optimizer& optimizer, const std::vector<CommonOptions>& all);
 
 }  // namespace tessera::optim

@@ -10,8 +10,8 @@
 namespace {
 
 /// Moves each tensor by its rate, whatever the size of its gradient. That takes whole tensors,
-/// which the engine brings together for it.
-struct NormalizedSgd : torch::optim::Optimizer {
+/// which the engine brings together for it. It treats each on its own, so the ranks share the work.
+struct NormalizedSgd : torch::optim::Optimizer, tessera::PerTensorOptimizer {
   NormalizedSgd(const std::vector<torch::optim::OptimizerParamGroup>& groups, double lr)
       : Optimizer(groups, std::make_unique<torch::optim::SGDOptions>(lr)) {}
 

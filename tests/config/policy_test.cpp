@@ -133,6 +133,8 @@ TEST(Remarks, SayWhatGivesWayOrLooksWrong) {
       {"zero_optimization: {stage: 2, offload_param: {device: 'cpu'}}", "it needs stage 3"},
       {"optimizer: {params: {lr: 1}}", "optimizer: has no type, so it is ignored"},
       {"optimizer: {type: 'Muon', params: {x: 1}}", "warning: line 1: optimizer.params.x"},
+      {"hybrid_engine: {enabled: true, enable_cuda_graph: true}", "notice: "},
+      {"optimizer: {type: 'Adagrad', params: {amsgrad: true}}", "notice: "},
       {"steps_per_print: 'inf'", "warning: line 1: steps_per_print: expected a number"},
       {"scheduler: {type: 'WarmupDecayLR', params: {total_num_steps: 5}}", "ends before the 1000"},
   };

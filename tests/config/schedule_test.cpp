@@ -111,6 +111,16 @@ TEST(Schedules, ListsGiveEachGroupItsValueAndMultipliersStillApply) {
   EXPECT_FALSE(schedule("MultiStepLR", "milestones: [1, 2]").list_length);
 }
 
+TEST(Schedules, ScaleOnlyAPeakThatIsNamedForAllGroups) {
+  const ScheduledGroup half{.base = 7, .ratio = 0.5};
+  const std::string warmup = "warmup_min_lr: 1, warmup_num_steps: 2, warmup_max_lr: ";
+  expect_rates(schedule("WarmupLR", warmup + "6"), {1, 1, 3}, half);
+  expect_rates(schedule("WarmupLR", warmup + "[6]"), {1, 1, 6}, half);
+  expect_rates(schedule("OneCycle", "cycle_min_lr: 1, cycle_max_lr: 6, cycle_first_step_size: 1"),
+               {1, 3, 1}, half);
+  expect_rates(schedule("LRRangeTest", "lr_range_test_min_lr: 2"), {2}, half);
+}
+
 TEST(TorchSchedules, MatchTorchAlsoAfterARateIsWrittenByHand) {
   const auto expect = [](const char* type, const char* params, const Values& plain,
                          const Values& edited) {

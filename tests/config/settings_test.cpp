@@ -151,8 +151,9 @@ TEST(Optimizers, HaveDeepSpeedsDefaults) {
   EXPECT_THAT(algorithm_of<kernels::Lion>("Lion"), FieldsAre(1e-3, 0.9, 0.999, 0));
   EXPECT_THAT(algorithm_of<kernels::Adagrad>("Adagrad"), FieldsAre(1e-2, 0, 0, 0, 1e-10));
   EXPECT_THAT(algorithm_of<kernels::RmsProp>("RMSprop"), FieldsAre(1e-2, 0.99, 1e-8, 0, 0, false));
-  EXPECT_THAT(algorithm_of<MuonSettings>("Muon"),
-              FieldsAre(0.02, 0.95, FieldsAre(3e-4, 0.9, 0.95, 1e-10, 0, true, true, false)));
+  EXPECT_THAT(
+      algorithm_of<MuonSettings>("Muon"),
+      FieldsAre(0.02, 0.95, FieldsAre(3e-4, 0.9, 0.95, 1e-10, 0, true, true, false), std::nullopt));
 }
 
 TEST(Optimizers, TakeEveryParam) {
@@ -172,6 +173,16 @@ TEST(Optimizers, TakeEveryParam) {
               FieldsAre(1, 0.2, 3, 4, 5, true));
   const auto muon = algorithm_of<MuonSettings>("Muon", "lr: 1, adam_lr: 2, ns_method: 'standard'");
   EXPECT_EQ(std::tuple(muon.lr, muon.adam.lr), std::tuple(1, 2));
+  EXPECT_FALSE(algorithm_of<MuonSettings>("Muon", "adam_w_mode: false").adam.decoupled_decay);
+}
+
+TEST(Optimizers, AreEachDeclaredToTreatTensorsOnTheirOwn) {
+  const auto declared = [](const std::string& keys) {
+    const Settings all = settings("tessera: {" + keys + "}");
+    return std::pair(all.optimizers.at(0).per_tensor, all.optimizers.at(1).per_tensor);
+  };
+  EXPECT_EQ(declared("per_tensor_optimizer: true, optimizers: {a: {}}"), std::pair(true, false));
+  EXPECT_EQ(declared("optimizers: {a: {per_tensor_optimizer: true}}"), std::pair(false, true));
 }
 
 TEST(Optimizers, EachHasItsOwnParametersScheduleAndClipping) {
@@ -190,9 +201,9 @@ TEST(Optimizers, EachHasItsOwnParametersScheduleAndClipping) {
                   FieldsAre(ElementsAre("head.*"), IsEmpty(), 2, none, 1, 1));
   EXPECT_THAT(
       all.optimizers,
-      ElementsAre(FieldsAre("", IsEmpty(), none, none, groups, 5, false),
-                  FieldsAre("gates", ElementsAre("gate*"), some, some, IsEmpty(), 5, false),
-                  FieldsAre("duals", ElementsAre("dual*"), none, none, SizeIs(1), 0, true)));
+      ElementsAre(FieldsAre("", IsEmpty(), none, none, groups, 5, false, false),
+                  FieldsAre("gates", ElementsAre("gate*"), some, some, IsEmpty(), 5, false, false),
+                  FieldsAre("duals", ElementsAre("dual*"), none, none, SizeIs(1), 0, true, false)));
   EXPECT_THAT(all.freeze, ElementsAre(FieldsAre(ElementsAre("embed.*"), 100),
                                       FieldsAre(ElementsAre("a", "b"), none)));
 }

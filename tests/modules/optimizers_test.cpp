@@ -78,34 +78,48 @@ TEST(Lamb, FollowsItsFormulaWithATrustRatioPerTensor) {
 const config::MuonSettings kMuon{
     .lr = 0.03, .momentum = 0.8, .adam = {.lr = 0.01, .beta2 = 0.95, .weight_decay = 0.1}};
 
-std::unique_ptr<Muon> muon_over(const std::vector<Tensor>& matrices, const Tensor& other) {
-  auto muon = std::make_unique<Muon>(std::vector{Group(matrices), Group({other})}, kMuon);
+std::unique_ptr<Muon> muon_over(const std::vector<Tensor>& matrices, const Tensor& other,
+                                const config::MuonSettings& settings = kMuon) {
+  auto muon = std::make_unique<Muon>(std::vector{Group(matrices), Group({other})}, settings);
   muon->param_groups()[1].set_options(
-      std::make_unique<MuonOptions>(MuonOptions::for_others(kMuon)));
+      std::make_unique<MuonOptions>(MuonOptions::for_others(settings)));
   return muon;
 }
 
-TEST(Muon, FollowsItsFormulaForMatricesAndAdamWForTheRest) {
-  torch::manual_seed(2);
-  const std::vector<Tensor> weights{
-      torch::randn({4, 9}), torch::randn({12, 5}),
-      torch::randn({6, 2, 3, 3}).contiguous(at::MemoryFormat::ChannelsLast), torch::randn({7})};
-  const auto muon = muon_over({weights[0], weights[1], weights[2]}, weights[3]);
-  expect_follows(*muon, weights, [](Reference& r, const Tensor& g) {
-    if (g.dim() == 1) {
-      average(r, g, kMuon.adam);
-      const Tensor deviation = (r.v / (1 - std::pow(0.95, r.t))).sqrt() + 1e-8;
-      r.p = r.p - 0.01 * (r.m / (1 - std::pow(0.9, r.t)) / deviation + 0.1 * r.p);
-      return;
-    }
-    r.m = 0.8 * r.m + 0.2 * g;
-    const Tensor u = (0.2 * g + 0.8 * r.m).reshape({g.size(0), -1});
-    // The iteration is a polynomial of each singular value.
-    auto [left, s, right] = torch::svd(u / (u.norm() + 1e-7));
-    for (int i = 0; i < 5; ++i) s = 3.4445 * s - 4.7750 * s.pow(3) + 2.0315 * s.pow(5);
-    const double scale = std::sqrt(std::max(1.0, 1.0 * u.size(0) / u.size(1)));
-    r.p = r.p * (1 - 0.03 * 0.1) - 0.03 * scale * (left * s).mm(right.t()).view(g.sizes());
-  });
+TEST(Muon, FollowsDeepSpeedsFormulaForMatricesFiltersAndBatchesAndAdamForTheRest) {
+  for (const bool decoupled : {true, false}) {
+    torch::manual_seed(2);
+    const std::vector<Tensor> matrices{
+        torch::randn({4, 9}),
+        torch::randn({12, 5}),
+        torch::randn({6, 2, 3, 3}).contiguous(at::MemoryFormat::ChannelsLast),
+        torch::randn({64, 4, 1, 1}),
+        torch::randn({16, 8, 3}),
+        torch::randn({2, 3, 2, 3, 4})};
+    std::vector<Tensor> weights = matrices;
+    weights.push_back(torch::randn({7}));
+    config::MuonSettings settings = kMuon;
+    settings.adam.decoupled_decay = decoupled;
+    const auto muon = muon_over(matrices, weights.back(), settings);
+    expect_follows(*muon, weights, [&](Reference& r, const Tensor& g) {
+      if (g.dim() == 1) {
+        average(r, decoupled ? g : g + 0.1 * r.p, kMuon.adam);
+        const Tensor deviation = (r.v / (1 - std::pow(0.95, r.t))).sqrt() + 1e-8;
+        r.p =
+            r.p - 0.01 * (r.m / (1 - std::pow(0.9, r.t)) / deviation + (decoupled ? 0.1 : 0) * r.p);
+        return;
+      }
+      r.m = 0.8 * r.m + 0.2 * g;
+      Tensor u = 0.2 * g + 0.8 * r.m;
+      if (g.dim() == 4) u = u.reshape({g.size(0), -1});
+      // The iteration is a polynomial of each singular value.
+      auto [left, s, right] = torch::svd(u / (u.square().sum({-2, -1}, true).sqrt() + 1e-7));
+      for (int i = 0; i < 5; ++i) s = 3.4445 * s - 4.7750 * s.pow(3) + 2.0315 * s.pow(5);
+      const Tensor update = (left * s.unsqueeze(-2)).matmul(right.mT()).view(g.sizes());
+      const double scale = std::sqrt(std::max(1.0, 1.0 * g.size(-2) / g.size(-1)));
+      r.p = r.p * (1 - 0.03 * 0.1) - 0.03 * scale * update;
+    });
+  }
 }
 
 TEST(Muon, RefusesToOrthogonalizeAVector) {

@@ -60,16 +60,15 @@ TEST_F(AChangedRun, RefusesAPlateauSchedulerThatWasBuiltBeforeANewGroup) {
   EXPECT_THAT(refusal([&] { engine.step_scheduler(1); }), HasSubstr("has gained groups"));
 }
 
-TEST_F(AChangedRun, IsWarnedWhenItsSchedulerBuildsOnTheRateOfAnother) {
+TEST_F(AChangedRun, FollowsAChangedSchedulerThatBuildsOnItsRate) {
   const std::string cosine = "scheduler={type: 'CosineAnnealingLR', params: {T_max: 4}}";
   Engine first = start({cosine});
   update(first, 4);
   first.save_checkpoint(root);
   start({cosine}).load_checkpoint(root);
-  start({"scheduler={type: 'WarmupLR'}"}).load_checkpoint(root);
-  EXPECT_THAT(log.text, Not(HasSubstr("would have reached")));
+  EXPECT_THAT(log.text, Not(HasSubstr("has changed")));
   start({cosine, "scheduler.params.T_max=8"}).load_checkpoint(root);
-  EXPECT_THAT(log.text, HasSubstr("rate 0.0005, but goes on from the checkpoint's 0;"));
+  EXPECT_THAT(log.text, HasSubstr("goes on at the rate 0.0005 instead of 0\n"));
 }
 
 TEST_F(AChangedRun, IsStoppedBeforeItsScheduleDrivesTheMomentumTo1) {
@@ -141,7 +140,7 @@ TEST_F(AChangedRun, KeepsEachParametersDecayWhenTheRulesChangeOrder) {
   resumed.load_checkpoint(root);
   EXPECT_EQ(resumed.parameter_table()[0].weight_decay, 0);
   EXPECT_EQ(resumed.parameter_table()[1].weight_decay, 0.5);
-  EXPECT_THAT(log.text, HasSubstr("takes the saved run's groups"));
+  EXPECT_THAT(log.text, Not(HasSubstr("other hyperparameters")));
 }
 
 TEST_F(AChangedRun, DoesNotLoseTheGroupOfANewHead) {

@@ -111,7 +111,7 @@ TEST_F(AnEditedManifest, IsRefusedWhereItWouldTrainWronglyOrNeverFinishLoading) 
       {"/optimizers//steps/p0", -1},
       {"/optimizers//steps", {{"p0", 1}, {"p2", 1}}},
       {"/optimizers//groups/0/options/eps", "small"},
-      {"/ranks/0/optimizers/lamb/parameters/p1/step", 0},
+      {"/ranks/0/optimizers/lamb/parameters/p1/step", -1},
       {"/ranks/0/optimizers/lamb/parameters/p1/exp_avg/tensor/name", "rank0/random/cpu"}};
   for (const auto& [place, value] : edits) EXPECT_TRUE(refuses(place, value)) << place;
 }

@@ -267,7 +267,7 @@ TEST_F(Files, LoadInPartWhereTheRunHasChanged) {
               HasSubstr("lacks 1 ('extra')"));
   EXPECT_THAT(faster.load_checkpoint(root, {.load_module_strict = false})->missing,
               ElementsAre("extra"));
-  EXPECT_THAT(log.text, HasSubstr("takes the checkpoint's;"));
+  EXPECT_THAT(log.text, HasSubstr("the rate 0.1 instead of 0.001"));
   EXPECT_TRUE(identical(faster.get_optimizer_state("transposed"),
                         engine.get_optimizer_state("transposed")));
 }

@@ -115,19 +115,123 @@ TEST(OpaqueOptimizers, StepFp32MastersAndShareTheirStateOutBetweenRanks) {
   for_each({.stages = {1, 3}, .dtypes = {at::kBFloat16}}, [](const Mode& mode) {
     const std::vector<int64_t> widths(7, 8);
     const auto model = seeded<Mlp>(0, widths);
-    Engine engine = mode.engine(model, {}, {.optimizer = maker<Ranger>(0.01)});
+    Engine engine = mode.engine(model, {"tessera.per_tensor_optimizer=true"},
+                                {.optimizer = maker<Ranger>(0.01)});
     const auto plain = seeded<Mlp>(0, widths);
     Reference reference(plain);
     reference.compute_with(seeded<Mlp>(0, widths), at::kBFloat16, 1);
     reference.optimizer = std::make_shared<Ranger>(one_group(*plain), 0.01);
     expect_parity(engine, *model, reference, 4);
-    EXPECT_EQ(engine.optimizer()->state().size(), 12 / world_size());
+    const auto is_real = [](const auto& entry) {
+      return static_cast<PlainOptimizer::State&>(*entry.second).step() == 4;
+    };
+    const auto& entries = engine.optimizer()->state();
+    EXPECT_EQ(std::count_if(entries.begin(), entries.end(), is_real), 12 / world_size());
     const auto& expected = static_cast<PlainOptimizer::State&>(
         *reference.optimizer->state().at(plain->layers[5]->weight.unsafeGetTensorImpl()));
     const StateDict state = engine.get_optimizer_state("5.weight");
     EXPECT_TRUE(near(state["exp_avg"], expected.exp_avg()));
     EXPECT_EQ(state["step"].item<int64_t>(), 4);
   });
+}
+
+/// As Prodigy does, it takes one step size from sums over all its gradients. It keeps that size
+/// outside `state()`, and writes its group's rate.
+struct Estimating : lib::Optimizer {
+  Estimating(const Groups& groups, double lr)
+      : Optimizer(groups, std::make_unique<lib::SGDOptions>(lr)) {}
+
+  at::Tensor step(LossClosure /*closure*/) override {
+    const at::NoGradGuard no_grad;
+    lib::OptimizerParamGroup& group = param_groups_[0];
+    for (const at::Tensor& p : group.params()) {
+      if (p.grad().defined()) squares += p.grad().square().sum().item<double>();
+    }
+    group.options().set_lr(defaults_->get_lr() / std::sqrt(squares));
+    for (const at::Tensor& p : group.params()) {
+      if (p.grad().defined()) p.sub_(p.grad(), group.options().get_lr());
+    }
+    return {};
+  }
+  void save(torch::serialize::OutputArchive& archive) const override {
+    archive.write("squares", squares);
+  }
+  void load(torch::serialize::InputArchive& archive) override {
+    c10::IValue value;
+    archive.read("squares", value);
+    squares = value.toDouble();
+  }
+
+  double squares = 0;
+};
+
+TEST(OpaqueOptimizers, RunWholeByDefaultAndSayWhatThatCosts) {
+  for_each_stage_and_offload([](const Mode& mode) {
+    const TemporaryFolder folder = TemporaryFolder::shared();
+    const auto plain = seeded<Mlp>(0);
+    Reference reference(plain, 1, std::make_shared<Estimating>(one_group(*plain), 0.1));
+    for (const bool resumes : {false, true}) {
+      const auto model = seeded<Mlp>(0);
+      Log log;
+      Engine engine =
+          mode.engine(model, {}, {.optimizer = maker<Estimating>(0.1), .log = log.sink()});
+      EXPECT_EQ(log.text.find("1280 bytes of weights and gradients") != std::string::npos,
+                world_size() > 1);
+      if (resumes) engine.load_checkpoint(folder.path());
+      expect_parity(engine, *model, reference, 3);
+      EXPECT_NEAR(engine.get_lr()[0], reference.optimizer->param_groups()[0].options().get_lr(),
+                  1e-5);
+      engine.save_checkpoint(folder.path());
+    }
+  });
+}
+
+/// It can be spread, as the ranks still agree on its rate.
+struct AtOneRate : Estimating {
+  using Estimating::Estimating;
+  at::Tensor step(LossClosure closure) override {
+    Estimating::step(closure);
+    param_groups_[0].options().set_lr(1);
+    return {};
+  }
+};
+
+TEST(OpaqueOptimizers, ResumeWhetherOrNotTheSavedRunSpreadThem) {
+  const auto start = [](bool per_tensor, const OptimizerFactory& make, Log& log) {
+    return Mode{.stage = 1}.engine(
+        seeded<Mlp>(0), {c10::str("tessera.per_tensor_optimizer=", per_tensor ? "true" : "false")},
+        {.optimizer = make, .log = log.sink()});
+  };
+  const auto go_on = [](Engine& engine) {
+    train(engine, dynamic_cast<Mlp&>(*engine.module()), 2);
+    return engine.state_dict();
+  };
+  for (const bool joins : {true, false}) {
+    for (const bool was_spread : {true, false}) {
+      if (!joins && !was_spread) continue;
+      // Spread, the ranks of the second keep sums that differ, and that nobody can join.
+      const OptimizerFactory make = joins ? maker<Saving<PlainLamb>>(0.01) : maker<AtOneRate>(0.1);
+      const TemporaryFolder folder = TemporaryFolder::shared();
+      Log log;
+      Engine first = start(was_spread, make, log);
+      go_on(first);
+      first.save_checkpoint(folder.path());
+      Engine resumed = start(!was_spread, make, log);
+      resumed.load_checkpoint(folder.path());
+      EXPECT_EQ(log.text.find("stay spread") != std::string::npos, !joins && world_size() > 1);
+      EXPECT_TRUE(identical(go_on(resumed), go_on(first)));
+    }
+  }
+}
+
+TEST(Muon, ChoosesItsMatricesByTheFirstNameInAnyCase) {
+  const auto model = std::make_shared<torch::nn::Module>();
+  model->register_module("Embedding", torch::nn::Embedding(4, 4));
+  model->register_parameter("lm_head", model->register_parameter("wte", at::ones({4, 4})));
+  Engine engine = Mode().engine(model, {"optimizer={type: 'Muon'}"});
+  for (const ParameterInfo& row : engine.parameter_table()) {
+    EXPECT_EQ(row.lr, row.name == "wte" ? 0.02 : 3e-4) << row.name;
+  }
 }
 
 // F33. A sign is compared on gradients whose sums are exact.

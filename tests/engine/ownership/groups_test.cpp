@@ -146,19 +146,63 @@ TEST(Groups, FollowTheFirstRuleThatFitsWithCodeBeforeTheConfig) {
   });
 }
 
-TEST(Groups, KeepTheirMultiplierUnderAScheduleThatNamesItsRate) {
-  const std::string warmup =
-      "scheduler={type: 'WarmupLR', params: {warmup_num_steps: 2, warmup_max_lr: 0.01}}";
-  const auto model = seeded<Mlp>(0);
-  Log log;
-  Engine engine = Mode().engine(
-      model, {warmup}, {.parameter_groups = {{.match = {"0"}, .lr_mult = 3}}, .log = log.sink()});
-  train(engine, *model, 4);
-  EXPECT_THAT(engine.get_lr(), ElementsAre(DoubleNear(0.03, 1e-12), DoubleNear(0.01, 1e-12)));
-  EXPECT_THAT(log.text, Not(HasSubstr("one rate for all")));
-  Mode().engine(seeded<Mlp>(0), {warmup},
-                {.parameter_groups = {{.match = {"0"}, .lr = 3}}, .log = log.sink()});
-  EXPECT_THAT(log.text, HasSubstr("one rate for all"));
+TEST(Groups, KeepTheirRatioToTheOptimizersRateUnderAScheduleThatNamesItsPeak) {
+  for (const char* section :
+       {"{type: 'WarmupLR', params: {warmup_num_steps: 2, warmup_max_lr: 0.01}}",
+        "{type: 'WarmupDecayLR', params: {warmup_num_steps: 2, warmup_max_lr: 0.01, "
+        "total_num_steps: 9}}",
+        "{type: 'OneCycle', params: {cycle_min_lr: 0, cycle_max_lr: 0.01, "
+        "cycle_first_step_size: 3}}"}) {
+    SCOPED_TRACE(section);
+    const auto model = seeded<Mlp>(0);
+    Log log;
+    Engine engine = Mode().engine(model, {c10::str("scheduler=", section)},
+                                  {.parameter_groups = {{.match = {"0.weight"}, .lr_mult = 3},
+                                                        {.match = {"0.bias"}, .lr = 0},
+                                                        {.match = {"1.bias"}, .lr = 1e-5}},
+                                   .log = log.sink()});
+    train(engine, *model, 3);
+    engine.add_parameter_group({.match = {"2"}, .lr = 2e-4, .lr_mult = 2});
+    EXPECT_THAT(engine.get_lr(),
+                ::testing::Pointwise(DoubleNear(1e-15), {0.03, 0.0, 1e-4, 0.01, 4e-3}));
+    EXPECT_TRUE(near(engine.get_parameter("0.bias"), seeded<Mlp>(0)->layers[0]->bias, 0));
+    EXPECT_THAT(log.text, Not(HasSubstr("has the rate")));
+  }
+}
+
+TEST(Groups, PeakInProportionUnderMuonAndAtTheirOwnRateWhereTheOptimizerHasNone) {
+  const auto peaks = [](const std::string& optimizer, const std::string& groups) {
+    const auto model = seeded<Mlp>(0);
+    Engine engine = Mode().engine(
+        model,
+        {"optimizer=" + optimizer, "tessera.param_groups=" + groups,
+         "scheduler={type: 'WarmupLR', params: {warmup_num_steps: 2, warmup_max_lr: 0.01}}"});
+    train(engine, *model, 2);
+    return engine.get_lr();
+  };
+  EXPECT_THAT(peaks("{type: 'Muon', params: {lr: 0.01, muon_lr: 0.04}}", "[]"),
+              ElementsAre(0.04, 0.01));
+  EXPECT_THAT(peaks("{type: 'Adam', params: {lr: 0}}", "[{match: ['0'], lr: 1e-5}]"),
+              ElementsAre(1e-5, 0.01));
+}
+
+TEST(Groups, GetAWarningOnlyWhereAScheduleDoesNotFollowTheirRates) {
+  const auto log_of = [](const std::string& section, const char* pattern = "0") {
+    Log log;
+    Mode().engine(seeded<Mlp>(0), {"scheduler=" + section},
+                  {.parameter_groups = {{.match = {pattern}, .lr = 1e-5}}, .log = log.sink()});
+    return log.text;
+  };
+  for (const char* section :
+       {"{type: 'WarmupLR'}", "{type: 'WarmupLR', params: {warmup_max_lr: [1, 2]}}",
+        "{type: 'WarmupCosineLR', params: {total_num_steps: 2000}}"}) {
+    EXPECT_THAT(log_of(section), Not(HasSubstr("rate"))) << section;
+  }
+  EXPECT_THAT(log_of("{type: 'LRRangeTest'}"), HasSubstr("one rate for all"));
+  EXPECT_THAT(log_of("{type: 'WarmupLR', params: {warmup_min_lr: 1e-4, warmup_max_lr: 1e-3}}"),
+              HasSubstr("peaks at 1e-05, below the 0.0001"));
+  EXPECT_THAT(log_of("{type: 'WarmupLR', params: {warmup_max_lr: 1e-5}}", "*"),
+              HasSubstr("peaks at 1e-07"));
 }
 
 TEST(Groups, RefuseAParameterThatIsInTwo) {

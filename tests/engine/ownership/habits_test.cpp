@@ -62,9 +62,11 @@ TEST(Habits, OfDroppingABatchWithZeroGradAreReported) {
 
 TEST(Habits, OfUnfreezingWhatNoOptimizerHasOrOfSavingAStockOptimizerAreReported) {
   const auto model = seeded<Mlp>(0);
-  const auto sgd = std::make_shared<torch::optim::SGD>(model->layers[2]->parameters(), 0.1);
+  const auto sgd = std::make_shared<torch::optim::SGD>(model->layers[2]->parameters(),
+                                                       torch::optim::SGDOptions(0.1).momentum(0.5));
   model->layers[0]->weight.set_requires_grad(false);
   Engine engine = Mode().engine(model, {}, {.optimizer = sgd});
+  train(engine, *model, 1);
   engine.unfreeze({"0.weight"});
   EXPECT_THAT(refusal([&] { run_batch(engine, *model); }),
               HasSubstr("Engine::add_parameter_group"));
