@@ -10,16 +10,7 @@
 namespace tessera::checkpoints {
 namespace {
 
-/// Null unless the options serialise themselves, and without tensors.
-Json fields_of(const optim::OptimizerOptions& options) {
-  torch::serialize::OutputArchive archive;
-  try {
-    options.serialize(archive);
-    return to_tree(archive, [](const at::Tensor& /*tensor*/) -> Json { TORCH_CHECK(false); });
-  } catch (const c10::Error&) {
-    return {};  // LibTorch's base class throws.
-  }
-}
+using optim::fields_of;
 
 /// All of them if they were saved by the same algorithm, and otherwise those that any has.
 void restore_options(optim::OptimizerOptions& options, const Json& group, bool same_algorithm) {

@@ -65,6 +65,17 @@ void Contents::load_into(OptimizerParamState& entry) const {
   entry.serialize(archive);
 }
 
+checkpoints::Json fields_of(const OptimizerOptions& options) {
+  torch::serialize::OutputArchive archive;
+  try {
+    options.serialize(archive);
+    return checkpoints::to_tree(
+        archive, [](const at::Tensor& /*tensor*/) -> checkpoints::Json { TORCH_CHECK(false); });
+  } catch (const c10::Error&) {
+    return {};  // LibTorch's base class throws.
+  }
+}
+
 std::string key_of(const at::Tensor& parameter) { return key_at(parameter.unsafeGetTensorImpl()); }
 
 bool keeps_moments(const Optimizer& optimizer) {

@@ -28,6 +28,9 @@ struct Contents {
   std::vector<at::Tensor> tensors;
 };
 
+/// As such a tree. Null unless the options serialise themselves, and without tensors.
+checkpoints::Json fields_of(const OptimizerOptions& options);
+
 /// The key of a parameter in the usual layout.
 std::string key_of(const at::Tensor& parameter);
 

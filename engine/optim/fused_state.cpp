@@ -40,7 +40,8 @@ std::unique_ptr<OptimizerParamState> stand_in_for(const kernels::Rule& rule) {
 }
 
 /// Nothing unless the entry's class suits the rule.
-std::optional<FusedState::Fields> fields_of(OptimizerParamState& entry, const kernels::Rule& rule) {
+std::optional<FusedState::Fields> locate_fields(OptimizerParamState& entry,
+                                                const kernels::Rule& rule) {
   using Fields = FusedState::Fields;
   if (auto* s = dynamic_cast<SGDParamState*>(&entry)) {
     if (std::holds_alternative<kernels::Sgd>(rule)) return Fields{nullptr, {&s->momentum_buffer()}};
@@ -159,7 +160,7 @@ std::vector<StateChange> FusedState::edits() const {
 
 StateChange FusedState::edit_of(size_t index, OptimizerParamState& entry) const {
   const zero::Parameter& parameter = shards_.parameters()[index];
-  const std::optional<Fields> fields = fields_of(entry, widest_);
+  const std::optional<Fields> fields = locate_fields(entry, widest_);
   if (!fields) {
     refuse_state(whom_, parameter,
                  "is a " + c10::demangle(typeid(entry).name()) + "; give it that optimizer's own");
@@ -218,7 +219,7 @@ void FusedState::show() {
 void FusedState::show_anew(size_t index) {
   const zero::Parameter& parameter = shards_.parameters()[index];
   std::unique_ptr<OptimizerParamState> entry = stand_in_for(widest_);
-  Shown shown{entry.get(), *fields_of(*entry, widest_), parameter.steps};
+  Shown shown{entry.get(), *locate_fields(*entry, widest_), parameter.steps};
   if (shown.fields.steps != nullptr) *shown.fields.steps = shown.steps;
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
     at::Tensor* tensor = shown.fields.slots.at(slot);

@@ -7,6 +7,7 @@
 #include <sstream>
 #include <unordered_set>
 
+#include "engine/optim/contents.h"
 #include "tessera/error.h"
 #include "zero/comm/message.h"
 #include "zero/updater.h"
@@ -20,11 +21,27 @@ struct Stance {
 
   std::vector<int64_t> seats;  ///< For each parameter: its optimizer, its group, and if it trains.
   std::vector<std::vector<std::vector<double>>> hyperparameters;
+  std::vector<std::vector<std::string>> fields;  ///< See `spread_fields`.
 };
+
+/// By group, all that the options of a user's optimizer tell, if several ranks step it. A program
+/// cannot reach the other fields of LAMB's and Muon's.
+std::vector<std::string> spread_fields(Managed& managed, int ranks) {
+  const OpaqueStepper* opaque = managed.opaque();
+  std::vector<std::string> fields;
+  if (ranks == 1 || opaque == nullptr || !opaque->per_tensor() ||
+      keeps_moments(*managed.object())) {
+    return fields;
+  }
+  for (const OptimizerParamGroup& group : managed.object()->param_groups()) {
+    fields.push_back(fields_of(group.options()).dump());
+  }
+  return fields;
+}
 
 Stance read_stance(const std::string& ballot) {
   Stance stance;
-  zero::unpack(ballot, stance.seats, stance.hyperparameters);
+  zero::unpack(ballot, stance.seats, stance.hyperparameters, stance.fields);
   return stance;
 }
 
@@ -191,9 +208,10 @@ std::string Optimizers::ballot() {
   for (Managed& managed : all_) {
     managed.scheduling().check();
     stance.hyperparameters.push_back(managed.hyperparameters());
+    stance.fields.push_back(spread_fields(managed, shards_.ranks().size()));
     edited = edited || managed.state().is_edited();
   }
-  return zero::pack(zero::pack(stance.seats, stance.hyperparameters), edited);
+  return zero::pack(zero::pack(stance.seats, stance.hyperparameters, stance.fields), edited);
 }
 
 void Optimizers::compare(const zero::Ballots& ballots) {
@@ -230,6 +248,15 @@ void Optimizers::require_alike(const zero::Ballots& ballots) const {
                              " of ", title(all_[optimizer].name()), ", the rate first: (",
                              exact(*a), ") and (", exact(*b), "); set them alike on every rank, ",
                              "and step a plateau scheduler through Engine::step_scheduler"));
+  }
+  for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
+    const auto& ours = first.fields[optimizer];
+    const auto& theirs = other.fields.at(optimizer);
+    const auto [a, b] = std::ranges::mismatch(ours, theirs);
+    if (a == ours.end() || b == theirs.end()) continue;
+    throw PeerError(c10::str(ranks, " have different options in group ", a - ours.begin(), " of ",
+                             title(all_[optimizer].name()), ": ", *a, " and ", *b,
+                             "; set them alike on every rank"));
   }
   throw PeerError(ranks + " have different numbers of parameter groups; add them on every rank");
 }

@@ -199,7 +199,7 @@ TEST(Saving, RefusesAnOptimizerThatHoldsStateAndSavesNone) {
       model, {}, {.optimizer = std::make_shared<Ranger>(one_group(*model), 0.01)});
   train(engine, *model, 1);
   EXPECT_THAT(
-      refusal([&] { engine.save_checkpoint(folder.path()); }),
+      refusal<Error>([&] { engine.save_checkpoint(folder.path()); }),
       HasSubstr("holds state and saves none; override save and load in tessera::testing::Ranger"));
 }
 

@@ -139,5 +139,16 @@ TEST(Hyperparameters, ThatDifferBetweenRanksAreAnErrorBeforeAnythingMoves) {
   });
 }
 
+TEST(Hyperparameters, OfASpreadOptimizerAreComparedInFull) {
+  SKIP_UNLESS(world_size() > 1);
+  struct Spread : torch::optim::AdamW, PerTensorOptimizer {
+    using AdamW::AdamW;
+  };
+  const auto model = seeded<Mlp>(0);
+  const auto spread = std::make_shared<Spread>(model->parameters(), gentle_adamw().eps(1 + rank()));
+  EXPECT_THAT(refusal<PeerError>([&] { Mode().engine(model, {}, {.optimizer = spread}); }),
+              HasSubstr("different options in group 0"));
+}
+
 }  // namespace
 }  // namespace tessera::testing
