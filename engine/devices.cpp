@@ -17,7 +17,6 @@
 #include "zero/comm/sockets.h"
 
 namespace tessera {
-namespace {
 
 constexpr const char* kOneRankPerGpu =
     "start at most one rank per GPU, or set CUDA_VISIBLE_DEVICES= to train on the CPU";

@@ -62,9 +62,11 @@ TEST(Habits, OfDroppingABatchWithZeroGradAreReported) {
 
 TEST(Habits, OfUnfreezingWhatNoOptimizerHasOrOfSavingAStockOptimizerAreReported) {
   const auto model = seeded<Mlp>(0);
-  const auto sgd = std::make_shared<torch::optim::SGD>(model->layers[2]->parameters(), 0.1);
+  const auto sgd = std::make_shared<torch::optim::SGD>(model->layers[2]->parameters(),
+                                                       torch::optim::SGDOptions(0.1).momentum(0.5));
   model->layers[0]->weight.set_requires_grad(false);
   Engine engine = Mode().engine(model, {}, {.optimizer = sgd});
+  train(engine, *model, 1);
   engine.unfreeze({"0.weight"});
   EXPECT_THAT(refusal([&] { run_batch(engine, *model); }),
               HasSubstr("Engine::add_parameter_group"));
@@ -135,6 +137,17 @@ TEST(Hyperparameters, ThatDifferBetweenRanksAreAnErrorBeforeAnythingMoves) {
     reference.train(1);
     EXPECT_TRUE(same_weights(engine.state_dict(), *reference.model));
   });
+}
+
+TEST(Hyperparameters, OfASpreadOptimizerAreComparedInFull) {
+  SKIP_UNLESS(world_size() > 1);
+  struct Spread : torch::optim::AdamW, PerTensorOptimizer {
+    using AdamW::AdamW;
+  };
+  const auto model = seeded<Mlp>(0);
+  const auto spread = std::make_shared<Spread>(model->parameters(), gentle_adamw().eps(1 + rank()));
+  EXPECT_THAT(refusal<PeerError>([&] { Mode().engine(model, {}, {.optimizer = spread}); }),
+              HasSubstr("different options in group 0"));
 }
 
 }  // namespace
