@@ -113,9 +113,15 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::cpu)
                              "${LibTorch_INCLUDE_DIR}/torch/csrc/api/include")
   target_link_libraries(LibTorch::cpu INTERFACE "${LibTorch_CPU_LIBRARY}" "${LibTorch_C10_LIBRARY}")
   # conda's needs the C++ library beside it, which may be newer than the compiler's.
+  set(_libtorch_cxx -Wl,-lstdc++)
   if(EXISTS "${LibTorch_LIBRARY_DIR}/libstdc++.so.6")
-    target_link_libraries(LibTorch::cpu INTERFACE "${LibTorch_LIBRARY_DIR}/libstdc++.so.6")
+    set(_libtorch_cxx "${LibTorch_LIBRARY_DIR}/libstdc++.so.6")
+    target_link_libraries(LibTorch::cpu INTERFACE "${_libtorch_cxx}")
   endif()
+  # The wheels export parts of another C++ library, such as a std::filesystem::remove_all that
+  # crashes. A program takes each symbol from its first library that has it, and options come first.
+  libtorch_always_linked(_libtorch_cxx "${_libtorch_cxx}")
+  target_link_options(LibTorch::cpu INTERFACE "SHELL:${_libtorch_cxx}")
 
   # Backends register themselves as they load, so the linker sees no use of them.
   add_library(LibTorch::all INTERFACE IMPORTED GLOBAL)

@@ -10,7 +10,5 @@ else()
 endif()
 enable_testing()
 
-file(WRITE "${PROJECT_BINARY_DIR}/probe.cpp"
-     "#include <tessera/config.h>\nint main() { tessera::Config::from_string(\"{}\"); }\n")
-add_executable(probe "${PROJECT_BINARY_DIR}/probe.cpp")
+add_executable(probe probe.cpp)
 target_link_libraries(probe PRIVATE tessera::tessera)
