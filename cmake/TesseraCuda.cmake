@@ -1,18 +1,15 @@
-# Decides whether the GPU code is built, which takes a CUDA build of LibTorch and a CUDA toolkit.
-# Without it, updates on a GPU run as ATen operators and ranks exchange through host memory.
+# Decides whether the CUDA kernels are built, which takes a CUDA build of LibTorch and a CUDA
+# toolkit. Without them, updates on a GPU run as ATen operators.
 #
 #   TESSERA_HAVE_CUDA   the CUDA language is enabled, and LibTorch::c10_cuda has its streams
-#   TESSERA_HAVE_NCCL   LibTorch::nccl has c10d's ProcessGroupNCCL
 
 option(TESSERA_CUDA "Build the CUDA kernels, if LibTorch and the machine allow" ON)
-option(TESSERA_NCCL "With them, build the NCCL transport" ON)
 set(TESSERA_HAVE_CUDA OFF)
-set(TESSERA_HAVE_NCCL OFF)
 
 find_library(LibTorch_CUDA_LIBRARY torch_cuda HINTS "${LibTorch_LIBRARY_DIR}" NO_DEFAULT_PATH)
 find_library(LibTorch_C10_CUDA_LIBRARY c10_cuda HINTS "${LibTorch_LIBRARY_DIR}" NO_DEFAULT_PATH)
 if(NOT TESSERA_CUDA OR NOT LibTorch_CUDA_LIBRARY OR NOT LibTorch_C10_CUDA_LIBRARY)
-  message(STATUS "tessera: no GPU code, since TESSERA_CUDA is off or LibTorch is a CPU build")
+  message(STATUS "tessera: no CUDA kernels, since TESSERA_CUDA is off or LibTorch is a CPU build")
   return()
 endif()
 
@@ -30,7 +27,7 @@ endif()
 if(NOT CUDAToolkit_FOUND OR NOT CMAKE_CUDA_COMPILER)
   unset(CMAKE_CUDA_COMPILER CACHE)  # Look again next time.
   message(NOTICE "tessera: found no nvcc 12 or later that works with this compiler, so there will "
-                 "be no CUDA kernels or NCCL. GPUs still work, but slower.")
+                 "be no CUDA kernels. GPUs still work, but slower.")
   return()
 endif()
 
@@ -61,20 +58,3 @@ add_library(LibTorch::c10_cuda INTERFACE IMPORTED GLOBAL)
 target_include_directories(LibTorch::c10_cuda INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(LibTorch::c10_cuda INTERFACE LibTorch::cpu "${LibTorch_C10_CUDA_LIBRARY}")
 set(TESSERA_HAVE_CUDA ON)
-
-# It must be the nccl.h that LibTorch was built with, so that of a wheel or of conda comes first.
-find_path(LibTorch_NCCL_INCLUDE_DIR nccl.h NO_CMAKE_PATH NO_CMAKE_ENVIRONMENT_PATH
-          HINTS "${LibTorch_LIBRARY_DIR}/../../nvidia/nccl/include" "${LibTorch_INCLUDE_DIR}"
-                ${CUDAToolkit_INCLUDE_DIRS})
-if(NOT TESSERA_NCCL)
-  return()
-elseif(NOT LibTorch_NCCL_INCLUDE_DIR)
-  message(NOTICE "tessera: found no nccl.h, so GPUs will exchange through host memory. For NCCL, "
-                 "pass -DLibTorch_NCCL_INCLUDE_DIR=<the folder with LibTorch's version of it>.")
-  return()
-endif()
-add_library(LibTorch::nccl INTERFACE IMPORTED GLOBAL)
-target_compile_definitions(LibTorch::nccl INTERFACE USE_C10D_NCCL)
-target_include_directories(LibTorch::nccl INTERFACE "${LibTorch_NCCL_INCLUDE_DIR}")
-target_link_libraries(LibTorch::nccl INTERFACE "${LibTorch_CUDA_LIBRARY}" LibTorch::c10_cuda)
-set(TESSERA_HAVE_NCCL ON)

@@ -3,10 +3,12 @@
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cstdlib>
 
 #include "tessera/error.h"
+#include "zero/comm/sockets.h"
 
 namespace tessera {
 namespace {
@@ -23,15 +25,45 @@ struct Launcher {
   const char* size;
   const char* rank;
   const char* local_rank;
+  const char* local_size = nullptr;
+  const char* machines = nullptr;  ///< How many there are.
+  const char* job = nullptr;       ///< A name that no other job has.
 };
 
-constexpr Launcher kTorchrun = {"WORLD_SIZE", "RANK", "LOCAL_RANK"};
-constexpr Launcher kOpenMpi = {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
-                               "OMPI_COMM_WORLD_LOCAL_RANK"};
+constexpr Launcher kTorchrun = {"WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"};
+constexpr Launcher kOpenMpi = {.size = "OMPI_COMM_WORLD_SIZE",
+                               .rank = "OMPI_COMM_WORLD_RANK",
+                               .local_rank = "OMPI_COMM_WORLD_LOCAL_RANK",
+                               .local_size = "OMPI_COMM_WORLD_LOCAL_SIZE",
+                               .job = "PMIX_NAMESPACE"};
 // The mpirun of MPICH and of Intel MPI.
-constexpr Launcher kHydra = {"PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"};
+constexpr Launcher kHydra = {"PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"};
+constexpr Launcher kMvapich = {"MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK",
+                               "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"};
+constexpr Launcher kHorovod = {"HOROVOD_SIZE", "HOROVOD_RANK", "HOROVOD_LOCAL_RANK",
+                               "HOROVOD_LOCAL_SIZE"};
+constexpr Launcher kJsrun = {"JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_LOCAL_RANK",
+                             "JSM_NAMESPACE_LOCAL_SIZE"};
+constexpr Launcher kFlux = {.size = "FLUX_JOB_SIZE",
+                            .rank = "FLUX_TASK_RANK",
+                            .local_rank = "FLUX_TASK_LOCAL_ID",
+                            .machines = "FLUX_JOB_NNODES",
+                            .job = "FLUX_JOB_ID"};
+// Any other that speaks PMI, such as Cray's mpiexec.
+constexpr Launcher kPmi = {"PMI_SIZE", "PMI_RANK", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"};
 // Slurm sets SLURM_NTASKS in a batch script too, but the step's size only under srun.
-constexpr Launcher kSlurm = {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"};
+constexpr Launcher kSlurm = {.size = "SLURM_STEP_NUM_TASKS",
+                             .rank = "SLURM_PROCID",
+                             .local_rank = "SLURM_LOCALID",
+                             .machines = "SLURM_STEP_NUM_NODES"};
+
+/// Each may run inside those after it, and torchrun inside all.
+constexpr std::array kOuterLaunchers = {&kOpenMpi, &kHydra, &kMvapich, &kHorovod,
+                                        &kJsrun,   &kFlux,  &kPmi,     &kSlurm};
+
+/// Of launchers that number their processes, and do not say how many there are.
+constexpr std::array kBareRanks = {"PMIX_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE", "MP_CHILD"};
+constexpr std::array kBareCounts = {"PALS_LOCAL_SIZE", "MP_PROCS"};
 
 std::optional<int> integer_variable(const char* name, int least, int most) {
   const std::optional<std::string> text = variable(name);
@@ -64,14 +96,18 @@ std::optional<int> size_from(const Launcher& launcher) {
   return integer_variable(launcher.size, 1, kMostRanks);
 }
 
-/// The one that started this process, if any. Each may run inside those after it.
+bool is_present(const Launcher* launcher) {
+  if (!variable(launcher->size)) return false;
+  if (launcher == &kHydra) return variable(kHydra.local_rank).has_value();
+  // srun --mpi=pmi2 repeats its own numbers there.
+  return launcher != &kPmi || variable(kPmi.size) != variable(kSlurm.size) ||
+         variable(kPmi.rank) != variable(kSlurm.rank);
+}
+
+/// The one that started this process, if any.
 const Launcher* innermost_launcher() {
-  // srun --mpi=pmi2 sets PMI_SIZE too, but not Hydra's local rank.
-  const bool is_hydra = variable(kHydra.size) && variable(kHydra.local_rank);
-  const Launcher* outer = variable(kOpenMpi.size) ? &kOpenMpi
-                          : is_hydra              ? &kHydra
-                          : variable(kSlurm.size) ? &kSlurm
-                                                  : nullptr;
+  const auto found = std::ranges::find_if(kOuterLaunchers, is_present);
+  const Launcher* outer = found != kOuterLaunchers.end() ? *found : nullptr;
   if (!size_from(kTorchrun)) return outer;
   // Batch scripts that were written for PyTorch export WORLD_SIZE, and leave the rank to srun.
   const bool echoes =
@@ -89,24 +125,49 @@ void refuse_hydra_without_size(const Launcher* launcher) {
       "set WORLD_SIZE and RANK, or use World::from_broadcast");
 }
 
+/// For a process that has found no others: throws if some variable says that there are.
+void refuse_signs_of_others() {
+  const auto refuse_from = [](int least, const char* name) {
+    const std::optional<std::string> text = name != nullptr ? variable(name) : std::nullopt;
+    if (!text || std::strtol(text->c_str(), nullptr, 10) < least) return;
+    throw UsageError(
+        c10::str(name, "=", *text, " says that this process is one of several, but ",
+                 "nothing says of how many; set WORLD_SIZE, RANK and MASTER_ADDR, use ",
+                 "World::from_broadcast, or set WORLD_SIZE=1 to run it alone"));
+  };
+  const auto refuse_those_of = [&](const Launcher* launcher) {
+    refuse_from(1, launcher->rank);
+    refuse_from(1, launcher->local_rank);
+    refuse_from(2, launcher->local_size);
+  };
+  refuse_those_of(&kTorchrun);
+  std::ranges::for_each(kOuterLaunchers, refuse_those_of);
+  for (const char* name : kBareRanks) refuse_from(1, name);
+  for (const char* name : kBareCounts) refuse_from(2, name);
+}
+
 bool is_on_one_machine(const Launcher& launcher, int size) {
-  if (&launcher == &kSlurm) return variable("SLURM_STEP_NUM_NODES") == "1";
-  const char* name = &launcher == &kOpenMpi ? "OMPI_COMM_WORLD_LOCAL_SIZE"
-                     : &launcher == &kHydra ? "MPI_LOCALNRANKS"
-                                            : "LOCAL_WORLD_SIZE";
-  return integer_variable(name, 1, size) == size;
+  if (launcher.machines != nullptr) return variable(launcher.machines) == "1";
+  return integer_variable(launcher.local_size, 1, kMostRanks) == size;
+}
+
+bool is_served_by(const Launcher& launcher) {
+  return &launcher == &kTorchrun && variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
 }
 
 /// The machines that Slurm has given these ranks.
 std::optional<std::string> slurm_nodes(const Launcher& launcher) {
-  if (&launcher == &kTorchrun) return {};
+  if (&launcher == &kTorchrun || &launcher == &kFlux) return {};  // They may use any of them.
   // Under mpirun, the step is that of its daemons, which leaves out mpirun's own machine.
   return variable(&launcher == &kSlurm ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST");
 }
 
 std::string host_of_rank_0(const Launcher& launcher, int rank, int size) {
-  if (const auto named = variable("MASTER_ADDR")) return *named;
-  if (is_on_one_machine(launcher, size)) return "127.0.0.1";
+  const std::optional<std::string> named = variable("MASTER_ADDR");
+  if (named && (is_served_by(launcher) || zero::is_loopback(*named))) return *named;
+  // Scripts export MASTER_ADDR however many machines they get, and one alone needs no network.
+  if (is_on_one_machine(launcher, size)) return zero::kLoopback;
+  if (named) return *named;
   const char* remedy = &launcher == &kOpenMpi
                            ? "pass mpirun -x MASTER_ADDR=<the name or address of rank 0's machine>"
                            : "set it to the name or address of rank 0's machine";
@@ -126,10 +187,10 @@ std::string host_of_rank_0(const Launcher& launcher, int rank, int size) {
 
 /// Tells these ranks from those of another job on the same machine. torchrun needs no such name.
 std::string job_name(const Launcher& launcher) {
-  if (&launcher == &kOpenMpi) return variable("PMIX_NAMESPACE").value_or("");
+  if (launcher.job != nullptr) return variable(launcher.job).value_or("");
   const std::optional<std::string> job = variable("SLURM_JOB_ID");
   if (&launcher == &kTorchrun || !job) return "";
-  if (&launcher == &kHydra) return *job;  // It has no name of its own for a job.
+  if (&launcher != &kSlurm) return *job;  // It has no name of its own for a job.
   return *job + "." + variable("SLURM_STEP_ID").value_or("");
 }
 
@@ -153,8 +214,9 @@ std::optional<std::string> variable(const char* name) {
 Launch launch_from_environment() {
   const Launcher* launcher = innermost_launcher();
   refuse_hydra_without_size(launcher);
+  const int size = launcher != nullptr ? size_from(*launcher).value_or(1) : 1;
+  if (launcher == nullptr || (launcher == &kSlurm && size == 1)) refuse_signs_of_others();
   if (launcher == nullptr) return {};
-  const int size = size_from(*launcher).value_or(1);
   const std::optional<int> local_rank = integer_variable(launcher->local_rank, 0, kMostRanks);
   if (size == 1) return {{}, local_rank};
   const std::optional<int> rank = integer_variable(launcher->rank, 0, size - 1);
@@ -167,8 +229,7 @@ Launch launch_from_environment() {
            .size = size,
            .host = host_of_rank_0(*launcher, *rank, size),
            .port = port_for(job),
-           .served_by_launcher =
-               launcher == &kTorchrun && variable("TORCHELASTIC_USE_AGENT_STORE") == "True",
+           .served_by_launcher = is_served_by(*launcher),
            .prefix = job},
           local_rank};
 }

@@ -12,7 +12,8 @@ struct Launch {
   std::optional<int> local_rank = {};
 };
 
-/// What the variables of torchrun, mpirun or Slurm say, in that order. With none, one rank.
+/// What the variables of the innermost launcher say. With none, one rank. Throws `UsageError` if
+/// they tell of other ranks, but not enough to join them.
 Launch launch_from_environment();
 
 /// How many processes a launcher has started, with this one. Without a launcher, 1.

@@ -201,7 +201,7 @@ std::string ownership_line(EngineCore& core) {
 
 Engine Engine::initialize(const ModulePtr& model, const Config& config,
                           const EngineOptions& options) {
-  auto core = std::make_shared<EngineCore>(
+  auto core = zero::make_for_this_process<EngineCore>(
       options.world ? *options.world : World::from_environment(), model, options.log);
   core->modules = options.modules;
   const bool defers = model && std::ranges::any_of(model->parameters(), deferred::is_deferred);

@@ -89,7 +89,7 @@ const World*& WorldAccess::in_forward() {
 World::World(std::shared_ptr<zero::Ranks> ranks) : ranks_(std::move(ranks)) {}
 
 World World::from_environment(const WorldOptions& options) {
-  // Never destroyed: at exit, a rank should not wait on connections or devices that are going.
+  // Never destroyed, since a global may still use it. Its ranks end NCCL in time by themselves.
   static const World* const world = [&] {
     Launch launch = launch_from_environment();
     launch.rendezvous.timeout = options.timeout;

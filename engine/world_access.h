@@ -11,7 +11,7 @@ struct WorldAccess {
   /// That of the engine whose `forward` is running on this thread, or null.
   static const World*& in_forward();
   static World connect(const zero::Rendezvous& rendezvous, std::optional<int> local_rank = {}) {
-    return World(std::make_shared<zero::Ranks>(rendezvous, local_rank));
+    return World(zero::make_for_this_process<zero::Ranks>(rendezvous, local_rank));
   }
 };
 

@@ -200,4 +200,15 @@ at::Tensor sum_squares(std::span<const at::Tensor> values, int threads) {
   return sums.defined() ? sums : aten::sum_squares(values);
 }
 
+std::optional<std::string> cuda_kernels_obstacle([[maybe_unused]] at::Device gpu) {
+#ifdef TESSERA_CUDA
+  const c10::DeviceGuard on_device(gpu);
+  if (kernels::cuda::can_run()) return {};
+  return "tessera's kernels were not compiled for this GPU or its driver; name the GPU in "
+         "CMAKE_CUDA_ARCHITECTURES, and use the nvcc of LibTorch's CUDA version";
+#else
+  return "tessera was built without its CUDA kernels; build it with nvcc 12 or later";
+#endif
+}
+
 }  // namespace tessera::offload

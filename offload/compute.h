@@ -4,7 +4,9 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "kernels/rules.h"
@@ -47,5 +49,8 @@ void weighted_sum(std::span<const TensorSum> jobs, int threads);
 
 /// One fp64 sum per tensor, on their device (the CPU if there are none).
 at::Tensor sum_squares(std::span<const at::Tensor> values, int threads);
+
+/// Why the passes run as ATen operators on this GPU, with the remedy.
+std::optional<std::string> cuda_kernels_obstacle(at::Device gpu);
 
 }  // namespace tessera::offload

@@ -9,6 +9,9 @@
 #include <chrono>
 #include <utility>
 
+#include "offload/cuda_runtime.h"
+#include "tessera/error.h"
+
 // Note [The device of a thread]
 // A new thread's current device is GPU 0. Around its calls on an event, c10 selects the event's
 // device and then the earlier one again, and selecting a GPU creates a context on it: every rank
@@ -21,20 +24,26 @@ namespace {
 constexpr std::chrono::milliseconds kCallersAbsence(20);
 
 void destroy_event(c10::Event* event) noexcept {
+  if (has_gone(event->device())) return;  // See Note [CUDA at exit].
   c10::OptionalDeviceGuard on_device;
   try {
     if (event->was_marked_for_recording()) on_device.reset_device(event->device());
   } catch (const std::exception&) {
-    // The device has failed, or has gone at exit.
+    return;  // The device has failed, and c10 would print four warnings.
   }
   delete event;
+}
+
+c10::Device still_there(c10::Device device) {
+  if (has_gone(device)) throw Error("the GPU cannot be used, since this process is exiting");
+  return device;
 }
 
 }  // namespace
 
 Fence::Event Fence::record(c10::Device device) {
   if (device.is_cpu()) return nullptr;
-  const c10::DeviceGuard on_device(device);  // See Note [The device of a thread].
+  const c10::DeviceGuard on_device(still_there(device));  // See Note [The device of a thread].
   Event event(new c10::Event(device.type()), destroy_event);
   event->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
   return event;
@@ -60,7 +69,7 @@ void Fence::join(c10::Device device) const {
   const Event& event = issued_.get();
   if (!event) return;
   const bool on_stream = device.type() == event->device_type();
-  const c10::DeviceGuard on_device(on_stream ? device : event->device());
+  const c10::DeviceGuard on_device(still_there(on_stream ? device : event->device()));
   if (on_stream) {
     event->block(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
   } else {
@@ -73,12 +82,15 @@ bool Fence::passed() const {
   if (issued_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
   const Event& event = issued_.get();
   if (!event) return true;
-  const c10::DeviceGuard on_device(event->device());
+  const c10::DeviceGuard on_device(still_there(event->device()));
   return event->query();
 }
 
-Queue::Queue(c10::Device device, Issue issue) : device_(device), issue_(issue) {
-  if (!device.is_cpu()) stream_ = c10::impl::VirtualGuardImpl(device.type()).getNewStream(device);
+Queue::Queue(c10::Device device, Issue issue, Priority priority) : device_(device), issue_(issue) {
+  if (device.is_cpu()) return;
+  stream_ = c10::impl::VirtualGuardImpl(device.type())
+                .getNewStream(device, priority == Priority::urgent ? -1 : 0);
+  if (device.is_cuda()) notice_when_cuda_goes();
 }
 
 Queue::~Queue() {
@@ -89,9 +101,9 @@ Queue::~Queue() {
   wake_.notify_one();
   if (thread_.joinable()) thread_.join();
   try {
-    if (stream_) stream_->synchronize();
+    if (stream_ && !has_gone(device_)) stream_->synchronize();
   } catch (const std::exception&) {
-    // A device that has failed, or has gone at exit, runs nothing more.
+    // A device that has failed runs nothing more.
   }
 }
 

@@ -59,8 +59,10 @@ class Fence {
 class Queue {
  public:
   enum class Issue { inline_, from_thread };
+  /// A GPU starts the kernels of an urgent stream before those that wait on others.
+  enum class Priority { normal, urgent };
 
-  Queue(c10::Device device, Issue issue);
+  Queue(c10::Device device, Issue issue, Priority priority = Priority::normal);
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   /// Waits for all its work.

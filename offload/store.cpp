@@ -1,7 +1,11 @@
 #include "offload/store.h"
 
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include <utility>
 
+#include "offload/cuda_runtime.h"
 #include "offload/host/pages.h"
 
 namespace tessera::offload {
@@ -79,13 +83,20 @@ void Store::finish() {
 }
 
 void Store::drain() noexcept {
+  const c10::Device device = options_.device;
   for (Queue* queue : {&reader_, &writer_, &download_, &upload_}) {
     try {
       queue->finish(at::kCPU);
-      Fence::now(options_.device).wait();
     } catch (const std::exception&) {
       // It was reported when it mattered, or no longer matters.
     }
+  }
+  if (device.is_cpu() || has_gone(device)) return;  // See Note [CUDA at exit].
+  try {
+    const c10::DeviceGuard on_device(device);
+    c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
+  } catch (const std::exception&) {
+    // Likewise.
   }
 }
 

@@ -27,6 +27,7 @@ std::vector<std::string> rank_environment(int rank, int ranks, int port,
   variables["WORLD_SIZE"] = variables["LOCAL_WORLD_SIZE"] = std::to_string(ranks);
   variables["MASTER_ADDR"] = "127.0.0.1";
   variables["MASTER_PORT"] = std::to_string(port);
+  variables.emplace("NCCL_SOCKET_IFNAME", "lo");  // By itself, NCCL listens on the network.
   variables.emplace("OMP_NUM_THREADS",
                     std::to_string(std::max(1, offload::usable_cores() / ranks)));
   variables.erase("TORCHELASTIC_USE_AGENT_STORE");  // Here rank 0 hosts the store.

@@ -10,6 +10,7 @@
 #include <iostream>
 #include <optional>
 
+#include "engine/devices.h"
 #include "engine/trial.h"
 #include "integrations/models/gpt.h"
 #include "integrations/train/console.h"
@@ -213,6 +214,7 @@ class Run {
 }  // namespace
 
 void rehearse(const Request& request, int ranks) {
+  require_gpu_for_each(ranks);
   make_plan(request, ranks);
   if (!in_trial()) trainer::RunFolder(request.arguments.output, request.arguments.resume).create();
 }

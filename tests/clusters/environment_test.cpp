@@ -140,6 +140,57 @@ TEST(Mpich, RanksThatAreNotToldTheirNumberDoNotTrainAlone) {
   EXPECT_EQ(read_from(hydra + "WORLD_SIZE=2 RANK=1 MASTER_ADDR=n08").rank, 1);
 }
 
+TEST(Pmi, AloneIsJoinedOrAsksForTheAddress) {
+  const std::string pmi = " PMI_SIZE=2 PMI_RANK=1 ";
+  EXPECT_THAT([&] { read_from(pmi); },
+              ThrowsMessage<UsageError>(HasSubstr("PMI_SIZE is 2 but MASTER_ADDR is not set")));
+  EXPECT_THAT([] { read_from("PMI_SIZE=2"); },
+              ThrowsMessage<UsageError>(HasSubstr("PMI_RANK is not")));
+  // The second is inside the step that has started its launcher.
+  for (const std::string& around : {std::string(), kStep}) {
+    const zero::Rendezvous joined = read_from(around + pmi + "MASTER_ADDR=n08");
+    EXPECT_EQ(joined.rank, 1);
+    EXPECT_EQ(joined.size, 2);
+  }
+}
+
+TEST(OtherLaunchers, AreJoinedInsideAStepOfSlurm) {
+  for (const std::string own :
+       {"FLUX_JOB_SIZE=6 FLUX_TASK_RANK=5 FLUX_TASK_LOCAL_ID=2 FLUX_JOB_NNODES=1",
+        "PMI_SIZE=6 PMI_RANK=5 PMI_LOCAL_RANK=2 PMI_LOCAL_SIZE=6",
+        "HOROVOD_SIZE=6 HOROVOD_RANK=5 HOROVOD_LOCAL_RANK=2 HOROVOD_LOCAL_SIZE=6",
+        "JSM_NAMESPACE_SIZE=6 JSM_NAMESPACE_RANK=5 JSM_NAMESPACE_LOCAL_RANK=2 "
+        "JSM_NAMESPACE_LOCAL_SIZE=6",
+        "MV2_COMM_WORLD_SIZE=6 MV2_COMM_WORLD_RANK=5 MV2_COMM_WORLD_LOCAL_RANK=2 "
+        "MV2_COMM_WORLD_LOCAL_SIZE=6"}) {
+    const Variables variables(kStep + own);
+    const Launch launch = launch_from_environment();
+    EXPECT_EQ(launch.rendezvous.size, 6) << own;
+    EXPECT_EQ(launch.rendezvous.rank, 5) << own;
+    EXPECT_EQ(launch.local_rank, 2) << own;
+    EXPECT_EQ(launch.rendezvous.host, "127.0.0.1") << own;
+  }
+}
+
+TEST(ASignOfOtherRanks, IsRefusedWithoutTheirNumber) {
+  const std::string lone_step = kStep + "SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0 ";
+  for (const std::string sign : {"RANK=1", "LOCAL_RANK=1", "LOCAL_WORLD_SIZE=2", "PMI_RANK=3",
+                                 "PMIX_RANK=1", "PALS_LOCAL_SIZE=4", "ALPS_APP_PE=1"}) {
+    for (const std::string& around : {std::string(), lone_step}) {
+      EXPECT_THAT([&] { read_from(around + sign); }, ThrowsMessage<UsageError>(HasSubstr(sign)));
+    }
+    EXPECT_EQ(read_from(sign + " WORLD_SIZE=1").size, 1);
+  }
+  EXPECT_EQ(read_from("RANK=0 LOCAL_RANK=0 PMIX_RANK=0").size, 1);
+}
+
+TEST(RanksOnOneMachine, MeetOnLoopbackUnlessTheirLauncherServesTheStore) {
+  const std::string local = "WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 RANK=0 MASTER_ADDR=n08 ";
+  EXPECT_EQ(read_from(local).host, "127.0.0.1");
+  EXPECT_EQ(read_from(local + "TORCHELASTIC_USE_AGENT_STORE=True").host, "n08");
+  EXPECT_EQ(read_from(local + "LOCAL_WORLD_SIZE=1").host, "n08");
+}
+
 TEST(TheRanksFlag, StartsRanksOnlyWhereNoLauncherHas) {
   const auto launched = [](const std::string& text, int ranks) {
     const Variables variables(text);

@@ -3,13 +3,18 @@
 #define USE_C10D_GLOO
 
 #include <gmock/gmock.h>
+#include <netdb.h>
 #include <sched.h>
+#include <sys/socket.h>
 #include <torch/torch.h>
+#include <unistd.h>
 
+#include <array>
 #include <chrono>
 #include <cstdlib>
 #include <filesystem>
 #include <iterator>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
@@ -112,6 +117,51 @@ const Scenario kAnnounce("announce", [](const std::string& /*argument*/) {
 TEST(ABroadcast, NamesRank0ByMasterAddrOnlyIfThatIsItsOwnMachine) {
   const RankOutcome outcome = kAnnounce.run({.ranks = 1})[0];
   EXPECT_EQ(outcome.exit_code, 0) << outcome.output;
+}
+
+/// The addresses at which this process listens.
+std::set<std::string> listening_addresses() {
+  std::set<std::string> addresses;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    const int file = std::stoi(entry.path().filename());
+    int listens = 0;
+    socklen_t size = sizeof(listens);
+    if (getsockopt(file, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size) != 0 || listens == 0) continue;
+    sockaddr_storage storage{};
+    auto* address = reinterpret_cast<sockaddr*>(&storage);
+    size = sizeof(storage);
+    getsockname(file, address, &size);
+    std::array<char, NI_MAXHOST> host{};
+    getnameinfo(address, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+    addresses.insert(host.data());
+  }
+  return addresses;
+}
+
+const Scenario kLocalBroadcast("local_broadcast", [](const std::string& argument) {
+  const World all = World::from_environment();
+  unsetenv("GLOO_SOCKET_IFNAME");
+  unsetenv("MASTER_ADDR");
+  // This address stands for one on the network.
+  if (argument == "late") setenv("MASTER_ADDR", "127.0.0.2", 1);
+  const auto expect_loopback = [] {
+    EXPECT_THAT(listening_addresses(), ::testing::ElementsAre("127.0.0.1"));
+  };
+  const World world = World::from_broadcast(rank(), 2, [&](void* data, size_t bytes) {
+    expect_loopback();
+    all.broadcast(at::from_blob(data, {static_cast<int64_t>(bytes)}, at::kByte));
+    if (argument == "late" && rank() == 1) sleep(4);
+  });
+  EXPECT_EQ(world.all_reduce(1.0), 2);
+  expect_loopback();
+});
+
+TEST(ABroadcast, AmongLocalRanksListensOnLoopbackAlone) {
+  for (const char* argument : {"prompt", "late"}) {
+    for (const RankOutcome& outcome : kLocalBroadcast.run({.argument = argument})) {
+      EXPECT_EQ(outcome.exit_code, 0) << argument << ": " << outcome.output;
+    }
+  }
 }
 
 TEST(AWorld, ThatWasMovedFromSaysSo) {

@@ -19,3 +19,11 @@ set_target_properties(cuda_mock PROPERTIES OUTPUT_NAME cuda SOVERSION 1
 add_custom_command(TARGET cuda_mock POST_BUILD
                    COMMAND "${CMAKE_COMMAND}" -E create_symlink libcuda.so.1
                            "$<TARGET_FILE_DIR:cuda_mock>/libnvidia-ml.so.1" VERBATIM)
+
+tessera_target(mock_cases PROGRAM PCH torch SOURCES suite/*.cpp LINK tessera::tessera)
+foreach(suite Modes Programs Devices Exits Endings TheMock)
+  add_test(NAME mock_${suite}
+           COMMAND python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/suite/mock_test.py"
+                   "${PROJECT_BINARY_DIR}" ${suite})
+  set_tests_properties(mock_${suite} PROPERTIES TIMEOUT 900 PROCESSORS 2)
+endforeach()

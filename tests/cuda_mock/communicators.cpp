@@ -51,7 +51,9 @@ bool mock::is_open(ncclComm_t comm) { return communicators().contains(comm) && c
 
 extern "C" {
 
-ncclResult_t ncclGetVersion(int* version) { return *version = NCCL_VERSION_CODE, ncclSuccess; }
+ncclResult_t ncclGetVersion(int* version) {
+  return *version = setting("MOCK_NCCL_VERSION", NCCL_VERSION_CODE), ncclSuccess;
+}
 const char* ncclGetLastError(ncclComm_t) { return "see the mock's message"; }
 ncclResult_t ncclCommCount(ncclComm_t comm, int* size) { return *size = comm->size, ncclSuccess; }
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {

@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "zero/comm/nccl.h"
+#include "zero/comm/nccl_link.h"
 #include "zero/intercept/intercept.h"
 
 namespace tessera::zero {
@@ -25,26 +25,32 @@ void exchange_through_host(Mesh& mesh, int tag, PerRank sends, PerRank receives)
   }
 }
 
-Transport choose_transport(Mesh& mesh, at::Device device, int tag) {
-  if (device.is_cpu() || mesh.size() == 1) {
-    return [&mesh, tag](PerRank sends, PerRank receives) { mesh.exchange(tag, sends, receives); };
-  }
-  if (device.is_cuda()) {
-    if (Transport nccl = nccl_transport(mesh, device, tag)) return nccl;
-  }
-  return [&mesh, tag](PerRank sends, PerRank receives) {
-    exchange_through_host(mesh, tag, sends, receives);
-  };
-}
-
 }  // namespace
 
 Channel::Channel(Mesh& mesh, at::Device device, int tag)
     : mesh_(mesh),
       tag_(tag),
       device_(device),
-      transport_(choose_transport(mesh, device, tag)),
-      queue_(device, offload::Queue::Issue::from_thread) {}
+      nccl_(device.is_cuda() && mesh.size() > 1 ? NcclLink::connect(mesh, device, tag) : nullptr),
+      // The other ranks wait for what runs here.
+      queue_(device, offload::Queue::Issue::from_thread, offload::Queue::Priority::urgent) {}
+
+Channel::~Channel() = default;
+
+void Channel::exchange(PerRank sends, PerRank receives) const {
+  if (nccl_) return nccl_->exchange(sends, receives);
+  if (device_.is_cpu() || mesh_.size() == 1) return mesh_.exchange(tag_, sends, receives);
+  exchange_through_host(mesh_, tag_, sends, receives);
+}
+
+void Channel::close() noexcept {
+  try {
+    queue_.finish(at::kCPU);
+  } catch (...) {
+    // The work has severed the mesh.
+  }
+  if (nccl_) nccl_->close();
+}
 
 template <class Work>
 auto Channel::guarded(const Work& work) {

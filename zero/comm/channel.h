@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -9,8 +10,7 @@
 
 namespace tessera::zero {
 
-/// Exchanges contiguous tensors of one device with the other ranks, in the current stream's order.
-using Transport = std::function<void(PerRank sends, PerRank receives)>;
+class NcclLink;
 
 struct Exchange {
   std::vector<at::Tensor> sends;
@@ -27,6 +27,7 @@ class Channel {
  public:
   /// Collective.
   Channel(Mesh& mesh, at::Device device, int tag);
+  ~Channel();
 
   at::Device device() const { return device_; }
 
@@ -34,8 +35,9 @@ class Channel {
   /// ranks out of step, so it severs the mesh.
   offload::Fence run(std::function<void()> work, std::vector<offload::Fence> after = {});
 
-  /// Only for work that runs on this channel.
-  void exchange(PerRank sends, PerRank receives) const { transport_(sends, receives); }
+  /// Only for work that runs on this channel. The tensors are contiguous and on its device, and
+  /// travel in the current stream's order.
+  void exchange(PerRank sends, PerRank receives) const;
 
   /// Whether it takes staged work. See Note [Staged work].
   bool stages() const {
@@ -48,6 +50,8 @@ class Channel {
 
   /// Orders what the caller issues next after all work so far, and throws if some failed.
   void finish() { queue_.finish(device_); }
+  /// For a process that exits: waits until the device has run all work, and ends NCCL.
+  void close() noexcept;
 
  private:
   template <class Work>
@@ -56,7 +60,7 @@ class Channel {
   Mesh& mesh_;
   int tag_;
   at::Device device_;
-  Transport transport_;
+  std::unique_ptr<NcclLink> nccl_;
   offload::Queue queue_;
 };
 

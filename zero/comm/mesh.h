@@ -37,7 +37,6 @@ class Mesh {
   std::chrono::milliseconds timeout() const { return timeout_; }
   int64_t buffer_bytes() const { return rings_ ? rings_->bytes() : 0; }
   void set_timeout(std::chrono::milliseconds timeout);
-  const c10::intrusive_ptr<c10d::Store>& store() const { return store_; }
 
   /// Blocks. Threads may exchange at the same time under different tags. Tag 0 is the caller's.
   void exchange(int tag, PerRank sends, PerRank receives);
@@ -69,7 +68,7 @@ class Mesh {
   int rank_;
   int size_;
   std::atomic<std::chrono::milliseconds> timeout_;
-  c10::intrusive_ptr<c10d::Store> store_;
+  c10::intrusive_ptr<c10d::Store> store_;  ///< Rank 0's serves the ranks that still connect.
   std::unique_ptr<GlooLink> gloo_;
   Neighbours neighbours_;
   std::unique_ptr<SharedRings> rings_;

@@ -3,7 +3,6 @@
 #include <sched.h>
 
 #include <cstring>
-#include <fstream>
 #include <string>
 #include <vector>
 
@@ -11,16 +10,6 @@
 #include "zero/comm/sockets.h"
 
 namespace tessera::zero {
-namespace {
-
-/// Containers on different machines may have equal host names.
-std::string machine_identity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  return host_name() + "/" + boot;
-}
-
-}  // namespace
 
 Neighbours find_neighbours(int rank, const Share& share) {
   const std::string own_machine = machine_identity();

@@ -32,7 +32,18 @@ Channel& Ranks::channel(at::Device device) {
     if (channel->device() == device) return *channel;
   }
   const int tag = static_cast<int>(channels_.size()) + 1;
-  return *channels_.emplace_back(std::make_unique<Channel>(mesh_, device, tag));
+  Channel& made = *channels_.emplace_back(std::make_unique<Channel>(mesh_, device, tag));
+  if (device.is_cuda()) exit_hook_.emplace([this] { leave_gpus(); });
+  return made;
+}
+
+// Between calls, the others have issued their side of every exchange, and need this rank's: the
+// GPUs finish them whatever those ranks do next. Inside a call that is not so.
+void Ranks::leave_gpus() noexcept {
+  if (sequencer_.in_call()) mesh_.sever(c10::str("rank ", rank(), " is exiting"));
+  for (const auto& channel : channels_) {
+    if (channel->device().is_cuda()) channel->close();
+  }
 }
 
 void Ranks::hand_over() {

@@ -7,6 +7,7 @@
 #include "tessera/world.h"
 #include "zero/comm/channel.h"
 #include "zero/comm/mesh.h"
+#include "zero/comm/process_end.h"
 #include "zero/comm/sequencer.h"
 
 namespace tessera::zero {
@@ -43,12 +44,14 @@ class Ranks {
 
  private:
   void hand_over();
+  void leave_gpus() noexcept;
 
   Mesh mesh_;
   std::vector<std::unique_ptr<Channel>> channels_;
   Sequencer sequencer_;
   int local_rank_;
   int64_t engines_ = 0;
+  std::optional<ExitHook> exit_hook_;
 };
 
 }  // namespace tessera::zero

@@ -11,6 +11,9 @@
 #include <cerrno>
 #include <csignal>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <utility>
 
 #include "tessera/error.h"
 
@@ -67,23 +70,35 @@ sigset_t sigpipe_alone() {
 
 }  // namespace
 
-int listen_on(const std::string& host, int& port) {
+Door::Door(const std::string& host, int port) : host_(host), port_(port) {
   Address address = look_up(host, port);
   // Debian resolves a machine's own name to 127.0.1.1, so only these say that the run is local.
   if (!is_loopback(host)) {
     address = look_up(address.storage.ss_family == AF_INET ? "0.0.0.0" : "::", port);
   }
-  const int listener = socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  socket_ = socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
   const int on = 1;
-  if (setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0 ||
-      bind(listener, address.get(), address.length) != 0 || listen(listener, SOMAXCONN) != 0) {
-    const std::string cause = std::strerror(errno);
-    close(listener);
-    throw UsageError(c10::str("rank 0 cannot listen on ", host, ":", port, " (", cause,
-                              "); set MASTER_PORT to a free port"));
+  if (setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0 ||
+      bind(socket_, address.get(), address.length) != 0) {
+    refuse();
   }
-  port = bound_to(listener).text().second;
-  return listener;
+  port_ = bound_to(socket_).text().second;
+}
+
+Door::~Door() {
+  if (socket_ >= 0) close(socket_);
+}
+
+int Door::open() {
+  if (listen(socket_, SOMAXCONN) != 0) refuse();
+  return std::exchange(socket_, -1);
+}
+
+void Door::refuse() {
+  const std::string cause = std::strerror(errno);
+  close(std::exchange(socket_, -1));
+  throw UsageError(c10::str("rank 0 cannot listen on ", host_, ":", port_, " (", cause,
+                            "); set MASTER_PORT to a free port"));
 }
 
 std::string address_facing(const std::string& host) {
@@ -108,6 +123,18 @@ std::string host_name() {
   std::array<char, NI_MAXHOST> name{};
   gethostname(name.data(), name.size() - 1);
   return name.data();
+}
+
+std::string machine_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  return host_name() + "/" + boot;
+}
+
+std::string loopback_identity() {
+  std::error_code unknown;
+  return machine_identity() + "/" +
+         std::filesystem::read_symlink("/proc/self/ns/net", unknown).string();
 }
 
 BlockSigpipe::BlockSigpipe() {

@@ -1,0 +1,220 @@
+"""The GPU path on the mock: mock_test.py BUILD [arguments of unittest].
+
+TESSERA_UPDATE_COUNTS=1 writes counts.txt instead of comparing with it, and TESSERA_EXITS=N repeats
+each run of `Exits` N times.
+"""
+
+import os
+import signal
+import sys
+import unittest
+import uuid
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+
+from support import MockTest
+
+HERE = Path(__file__).resolve().parent
+EXAMPLES = HERE.parents[2] / "integrations/examples"
+COUNTS = HERE / "counts.txt"
+# The engine's line on who owns the optimizer.
+OWNERSHIP = r"tessera: optimizer.*\n"
+
+
+def train(folder, *flags):
+    (folder / "text").write_text("a line of text to learn from\n" * 100)
+    return [
+        *("tessera", "train", "--config", EXAMPLES / "zero2_offload.json"),
+        *("--data", folder / "text", "--output", folder / "run", "--seq-len", 16),
+        *("--model", "gpt:layers=1,width=64,heads=2", *flags),
+    ]
+
+
+class Modes(MockTest):
+    """Every stage, tier and precision, with what each phase costs, summed over the ranks."""
+
+    WATCHED = ("sync.", "h2d.", "d2h.", "d2d", "event.", "nccl_launch", "nccl.send", "pin")
+
+    def costs_on(self, ranks):
+        folder = self.new_folder()
+        outcomes = self.run_ranks(["mock_cases", "modes", folder], ranks, MOCK_UNLOAD=1)
+        self.assert_sound(outcomes)
+        self.assertEqual(len(list(folder.glob("*/model.safetensors"))), 4 * 3 * 3)
+        costs = {}
+        for outcome in outcomes:
+            for before, after in pairwise(outcome.reports):
+                if before["when"] != "before":
+                    continue
+                cost = costs.setdefault(f"{ranks} {after['when']}", Counter())
+                for name in after:
+                    if name.startswith(self.WATCHED) and not name.startswith("pinned."):
+                        cost[name] += after[name] - before.get(name, 0)
+        return {phase: self.describe(+cost) for phase, cost in costs.items()}
+
+    @staticmethod
+    def describe(cost):
+        names = sorted(name for name in cost if not name.endswith(".bytes"))
+        sizes = {name: f"/{cost[key]}B" for name in names if (key := name + ".bytes") in cost}
+        return " ".join(f"{name}={cost[name]}{sizes.get(name, '')}" for name in names) or "nothing"
+
+    def check(self, ranks):
+        found = self.costs_on(ranks)
+        self.assertEqual(len(found), 4 * 3 * 3 * 5)
+        expected = dict(line.split(": ") for line in COUNTS.read_text().splitlines())
+        if os.environ.get("TESSERA_UPDATE_COUNTS") == "1":
+            lines = sorted(f"{phase}: {cost}\n" for phase, cost in (expected | found).items())
+            COUNTS.write_text("".join(lines))
+            return
+        changes = [
+            f"{phase}\n  was {expected.get(phase)}\n  is  {cost}"
+            for phase, cost in found.items()
+            if cost != expected.get(phase)
+        ]
+        if changes:
+            self.fail("\n".join([*changes, "If that is meant, run with TESSERA_UPDATE_COUNTS=1."]))
+
+    def test_one_rank(self):
+        self.check(1)
+
+    def test_two_ranks(self):
+        self.check(2)
+
+    def test_four_ranks(self):
+        self.check(4)
+
+
+class Programs(MockTest):
+    def test_the_examples_run_to_their_end(self):
+        for source in sorted(EXAMPLES.glob("*.cpp")):
+            with self.subTest(source.stem):
+                outcomes = self.run_ranks([f"example_{source.stem}"], 2, MOCK_UNLOAD=1)
+                # They exit with 1 if they have not learned, and the mock computes nothing.
+                self.assert_sound(outcomes, statuses=(0, 1), says=f"({OWNERSHIP})?")
+
+    def test_train_evaluates_exports_and_resumes_on_another_number_of_gpus(self):
+        folder = self.new_folder()
+        flags = ("--eval-data", folder / "text", "--save-every", 2, "--export", "--sample", 3)
+        flags += ("--set", "zero_optimization.stage=3", "--set", "bf16.enabled=true")
+        first = self.run_ranks(train(folder, *flags, "--steps", 2), 2)
+        self.assert_sound(first, says=r"(tessera: (?!warning).*\n)*")
+        second = self.run_command(train(folder, *flags, "--steps", 4, "--resume"), 1)
+        self.assert_sound(second, says=r"(tessera: .*\n)*")
+        self.assertEqual((folder / "run/checkpoints/latest").read_text().strip(), "global_step4")
+        self.assertTrue((folder / "run/model/model.safetensors").is_file())
+
+
+class Devices(MockTest):
+    LOOP = ("mock_cases", "loop")
+
+    def assert_refused(self, outcomes, text):
+        for outcome in outcomes:
+            self.assertEqual(outcome.status, 2, outcome.errors)
+            self.assertEqual(outcome.errors.count(text), 1, outcome.errors)
+            self.assertIn("at most one rank per GPU", outcome.errors)
+            self.assertEqual(outcome.reports, [], "it has made a context")
+
+    def test_the_command_refuses_more_ranks_than_gpus_before_it_writes(self):
+        folder = self.new_folder()
+        outcomes = self.run_command(train(folder, "--steps", 1, "--ranks", 2), 2, MOCK_DEVICES=1)
+        self.assert_refused(outcomes, "--ranks is 2, but there is 1 GPU")
+        self.assertFalse((folder / "run").exists())
+
+    def test_ranks_that_see_one_gpu_under_different_names_are_refused(self):
+        outcomes = self.run_ranks(self.LOOP, 2, CUDA_VISIBLE_DEVICES=["1", "0,1"])
+        self.assert_refused(outcomes, "ranks 0 and 1 would share one GPU")
+
+    def test_a_rank_without_a_gpu_is_refused_on_all(self):
+        outcomes = self.run_ranks(self.LOOP, 3, MOCK_DEVICES=2)
+        self.assert_refused(outcomes, "local rank 2 needs GPU 2 and sees 2")
+
+    def test_ranks_with_their_own_host_ids_may_share_a_gpu(self):
+        outcomes = self.run_ranks(self.LOOP, 2, MOCK_DEVICES=1, NCCL_HOSTID=["a", "b"])
+        self.assert_sound(outcomes, gpus=[0, 0])
+
+    def test_a_launcher_may_show_each_rank_its_own_gpu(self):
+        outcomes = self.run_ranks(self.LOOP, 2, CUDA_VISIBLE_DEVICES=["GPU-a1a1", "0"])
+        self.assert_sound(outcomes, gpus=[1, 0])
+
+    def test_all_ranks_hear_of_one_that_falls_back(self):
+        outcomes = self.run_ranks(self.LOOP, 2, MOCK_FOREIGN=[0, 1], MOCK_NCCL_VERSION=[22809, 1])
+        for rank, outcome in enumerate(outcomes):
+            self.assertEqual(outcome.status, 0, outcome.errors)
+            self.assert_within_the_rules(outcome, rank)
+            self.assertRegex(outcome.errors, "ATen operators.* rank 1 .*CMAKE_CUDA_ARCHITECTURES")
+            self.assertRegex(outcome.errors, "through host memory.* rank 1 NCCL is older")
+            self.assertNotIn("nccl_init", outcome.reports[-1])
+
+
+class Exits(MockTest):
+    def settings(self):
+        return [0, 1] * int(os.environ.get("TESSERA_EXITS", "1"))
+
+    def test_train(self):
+        for unload in self.settings():
+            command = train(self.new_folder(), "--steps", 3, "--ranks", 2)
+            outcomes = self.run_command(command, 2, MOCK_DEVICES=2, MOCK_UNLOAD=unload)
+            self.assert_sound(outcomes, says=OWNERSHIP)
+
+    def test_a_plain_loop(self):
+        for unload in self.settings():
+            self.assert_sound(self.run_ranks(["mock_cases", "loop"], 2, MOCK_UNLOAD=unload))
+
+
+class Endings(MockTest):
+    def run_case(self, *case):
+        # Freed memory is overwritten, so that a use of a static that has gone crashes.
+        spoil = {"MALLOC_PERTURB_": 165, "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+        return self.run_ranks(["mock_cases", *case], 2, MOCK_UNLOAD=1, **spoil)
+
+    def assert_lost(self, outcome, rank, text):
+        self.assertEqual(outcome.status, 3, outcome.errors)
+        self.assertIn(text, outcome.errors)
+        self.assertLessEqual(outcome.errors.count("\n"), 2, outcome.errors)
+        self.assert_within_the_rules(outcome, rank)
+
+    def test_engines_in_globals_and_a_forked_child(self):
+        self.assert_sound(self.run_case("globals"))
+
+    def test_worlds_of_ones_own(self):
+        self.assert_sound(self.run_case("own_worlds"))
+
+    def test_a_rank_that_outlives_rank_0(self):
+        self.assert_sound(self.run_case("outlive"))
+
+    def test_exit_inside_a_pass(self):
+        stays, leaves = self.run_case("leave", "exit")
+        self.assertEqual((leaves.status, leaves.errors), (0, ""))
+        self.assert_within_the_rules(leaves, 1)
+        self.assert_lost(stays, 0, "lost rank 1")
+
+    def test_a_dead_rank(self):
+        stays, dies = self.run_case("leave", "kill")
+        self.assertEqual(dies.status, -signal.SIGKILL)
+        self.assert_lost(stays, 0, "lost rank 1")
+
+    def test_a_rank_that_waits_for_its_gpu_learns_of_a_loss(self):
+        for how, text in ("noticed", "lost a rank over NCCL"), ("silent", "2 s for an exchange"):
+            with self.subTest(how):
+                waits, other = self.run_case("cut_link", how)
+                self.assert_lost(waits, 0, text)
+                self.assert_lost(other, 1, "lost rank 0")
+
+
+class TheMock(MockTest):
+    def split_on(self, gpus):
+        command = [sys.executable, HERE / "split_rank.py", uuid.uuid4()]
+        return self.run_ranks(command, 4, CUDA_VISIBLE_DEVICES=gpus)
+
+    def test_splits_by_colour_and_key(self):
+        places = [outcome.errors.strip() for outcome in self.split_on([3, 2, 1, 0])]
+        self.assertEqual(places, ["1/2", "0/1", "0/2", "none"])
+
+    def test_refuses_two_ranks_on_one_gpu(self):
+        for outcome in self.split_on([0, 1, 2, 2]):
+            self.assertIn("two ranks share a device", outcome.errors)
+
+
+if __name__ == "__main__":
+    MockTest.build = Path(sys.argv.pop(1)).resolve()
+    unittest.main()
