@@ -21,6 +21,7 @@ add_custom_command(TARGET cuda_mock POST_BUILD
                            "$<TARGET_FILE_DIR:cuda_mock>/libnvidia-ml.so.1" VERBATIM)
 
 tessera_target(mock_cases PROGRAM PCH torch SOURCES suite/*.cpp LINK tessera::tessera)
+add_dependencies(mock_cases cuda_mock)
 foreach(suite Modes Programs Devices Exits Endings TheMock)
   add_test(NAME mock_${suite}
            COMMAND python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/suite/mock_test.py"

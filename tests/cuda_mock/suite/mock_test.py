@@ -18,8 +18,8 @@ from support import MockTest
 HERE = Path(__file__).resolve().parent
 EXAMPLES = HERE.parents[2] / "integrations/examples"
 COUNTS = HERE / "counts.txt"
-# The engine's line on who owns the optimizer.
-OWNERSHIP = r"tessera: optimizer.*\n"
+# What a run prints to standard error on the CPU too: notices, and who owns the optimizer.
+USUAL = r"(tessera: (notice|optimizer).*\n)*"
 
 
 def train(folder, *flags):
@@ -27,7 +27,8 @@ def train(folder, *flags):
     return [
         *("tessera", "train", "--config", EXAMPLES / "zero2_offload.json"),
         *("--data", folder / "text", "--output", folder / "run", "--seq-len", 16),
-        *("--model", "gpt:layers=1,width=64,heads=2", *flags),
+        *("--model", "gpt:layers=1,width=64,heads=2"),
+        *("--set", "scheduler.params.warmup_num_steps=2", *flags),
     ]
 
 
@@ -90,14 +91,14 @@ class Programs(MockTest):
             with self.subTest(source.stem):
                 outcomes = self.run_ranks([f"example_{source.stem}"], 2, MOCK_UNLOAD=1)
                 # They exit with 1 if they have not learned, and the mock computes nothing.
-                self.assert_sound(outcomes, statuses=(0, 1), says=f"({OWNERSHIP})?")
+                self.assert_sound(outcomes, statuses=(0, 1), says=USUAL)
 
     def test_train_evaluates_exports_and_resumes_on_another_number_of_gpus(self):
         folder = self.new_folder()
         flags = ("--eval-data", folder / "text", "--save-every", 2, "--export", "--sample", 3)
         flags += ("--set", "zero_optimization.stage=3", "--set", "bf16.enabled=true")
-        first = self.run_ranks(train(folder, *flags, "--steps", 2), 2)
-        self.assert_sound(first, says=r"(tessera: (?!warning).*\n)*")
+        first = self.run_ranks(train(folder, *flags, "--steps", 3), 2)
+        self.assert_sound(first, says=USUAL)
         second = self.run_command(train(folder, *flags, "--steps", 4, "--resume"), 1)
         self.assert_sound(second, says=r"(tessera: .*\n)*")
         self.assertEqual((folder / "run/checkpoints/latest").read_text().strip(), "global_step4")
@@ -154,7 +155,7 @@ class Exits(MockTest):
         for unload in self.settings():
             command = train(self.new_folder(), "--steps", 3, "--ranks", 2)
             outcomes = self.run_command(command, 2, MOCK_DEVICES=2, MOCK_UNLOAD=unload)
-            self.assert_sound(outcomes, says=OWNERSHIP)
+            self.assert_sound(outcomes, says=USUAL)
 
     def test_a_plain_loop(self):
         for unload in self.settings():
