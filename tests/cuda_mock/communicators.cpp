@@ -3,6 +3,7 @@
 #include "tests/cuda_mock/communicators.h"
 
 #include <sys/random.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -23,9 +24,11 @@ std::set<ncclComm_t>& communicators() {
 
 /// Equal for two ranks that NCCL would take to be on one GPU.
 int64_t gpu_identity() {
+  char machine[256] = {};
+  gethostname(machine, sizeof(machine) - 1);
   const char* host = getenv("NCCL_HOSTID");
   return std::hash<std::string>()(std::to_string(physical_device(current_device)) + " " +
-                                  (host != nullptr ? host : ""));
+                                  (host != nullptr ? host : machine));
 }
 
 ncclResult_t create(ncclComm_t* comm, const ncclComm& made) {

@@ -9,8 +9,8 @@ foreach(script IN LISTS _scripts)
   set_tests_properties(package_${script} PROPERTIES TIMEOUT 900)
 endforeach()
 
-# With LibTorch first, as a project that calls find_package(Torch) may name it.
+# With libtorch.so first, as a project that calls find_package(Torch) may name it.
 tessera_target(package_probe PROGRAM SOURCES probe/probe.cpp
-               LINK "${LibTorch_CPU_LIBRARY}" tessera::tessera)
+               LINK "${LibTorch_LIBRARY}" tessera::tessera)
 add_test(NAME package_probe COMMAND package_probe)
 set_tests_properties(package_probe PROPERTIES TIMEOUT 60)

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <string>
 
 int main() {
@@ -11,6 +12,7 @@ int main() {
   std::string folder = std::filesystem::temp_directory_path() / "tessera-probe-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) return 1;
   std::filesystem::create_directories(folder + "/a/b");
+  std::ofstream(folder + "/a/b/file") << "text";
   std::filesystem::copy(folder + "/a", folder + "/c", std::filesystem::copy_options::recursive);
-  return std::filesystem::remove_all(folder) == 5 ? 0 : 1;
+  return std::filesystem::remove_all(folder) == 7 ? 0 : 1;
 }
