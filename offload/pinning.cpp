@@ -24,13 +24,13 @@ PinnedPages::PinnedPages(int64_t bytes, c10::Device accelerator)
 }
 
 PinnedPages::~PinnedPages() {
-  if (!accelerator_.is_cuda() || !locked_ || size() == 0) return;
+  if (!accelerator_.is_cuda() || has_gone(accelerator_) || !locked_ || size() == 0) return;
   try {
     const c10::DeviceGuard on_device(accelerator_);  // See Note [The device of a thread].
     cuda_call("cudaDeviceSynchronize");
     cuda_call("cudaHostUnregister", static_cast<void*>(data()));
   } catch (const std::exception&) {
-    // The device has failed, or has gone at exit.
+    // The device has failed.
   }
 }
 
