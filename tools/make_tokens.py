@@ -18,6 +18,7 @@ import io
 import json
 import os
 import re
+import stat
 import struct
 import sys
 import zlib
@@ -310,12 +311,46 @@ def all_entries(encoder: Encoder, options: argparse.Namespace) -> Iterator[list[
             raise Refusal(f"{path}: {error}") from error
 
 
-def write(output: Path, vocab: int, entries: Iterable[list[int]]) -> tuple[int, int]:
+def mode_like(sources: Iterable[Path], group: int) -> int:
+    """The most that a file of that group may allow, if it is to show no more than its sources."""
+    mode = 0o777
+    for source in sources:
+        status = source.stat()
+        if not stat.S_ISREG(status.st_mode):  # A pipe's mode says nothing of its contents.
+            continue
+        mode &= status.st_mode | stat.S_IRWXU
+        if status.st_gid != group:  # Either group may then have members who are not in the other.
+            both = status.st_mode & (status.st_mode >> 3) & stat.S_IRWXO
+            mode &= stat.S_IRWXU | both << 3 | both
+    return mode
+
+
+def create(partial: Path, output: Path, sources: list[Path]) -> IO[bytes]:
+    """With the mode of the file that it replaces, or the usual one, less what `sources` deny."""
+    if output.exists():
+        mode, sources = output.stat().st_mode, [output, *sources]
+    else:
+        umask = os.umask(0o077)
+        os.umask(umask)
+        mode = 0o666 & ~umask
+    # Whoever opens a file before its mode narrows can read all that comes later.
+    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    with contextlib.suppress(PermissionError):  # Some file systems have no groups or modes.
+        if output.exists():
+            os.fchown(descriptor, -1, output.stat().st_gid)
+    with contextlib.suppress(PermissionError):
+        os.fchmod(descriptor, mode & mode_like(sources, os.fstat(descriptor).st_gid))
+    return os.fdopen(descriptor, "wb")
+
+
+def write(
+    output: Path, vocab: int, entries: Iterable[list[int]], sources: list[Path]
+) -> tuple[int, int]:
     """Returns the numbers of tokens and of targets. A failure leaves an older file as it was."""
     partial = output.with_name(f"{output.name}.{os.getpid()}.partial")
     tokens = targets = 0
     try:
-        with partial.open("xb") as file:
+        with create(partial, output, sources) as file:
             file.seek(HEADER.size)
             for ids in entries:
                 file.write(struct.pack(f"<{len(ids)}I", *ids))
@@ -369,7 +404,8 @@ def main() -> int:
     try:
         check_paths(options)
         encoder = Encoder(options.model, mask_prompts=not options.train_on_prompts)
-        tokens, targets = write(options.output, encoder.vocab, all_entries(encoder, options))
+        entries = all_entries(encoder, options)
+        tokens, targets = write(options.output, encoder.vocab, entries, options.inputs)
     except (Refusal, OSError) as error:
         print(f"make_tokens: {error}", file=sys.stderr)
         return 2 if isinstance(error, Refusal) else 1

@@ -17,6 +17,12 @@ at::Tensor LanguageModel::loss(const at::Tensor& tokens, const at::Tensor& targe
   return sum / targets.ne(kIgnoredTarget).sum().clamp_min(1);
 }
 
+std::map<std::string, std::string> models::Decoder::second_names() const {
+  const WeightLayout layout = layout_of(config_.spec());
+  if (!layout.tied) return {};
+  return {{layout.weights.front().name, WeightLayout::kHead}};
+}
+
 void models::Decoder::check_tokens(const at::Tensor& tokens) const {
   if (tokens.dim() != 2 ||
       (tokens.scalar_type() != at::kLong && tokens.scalar_type() != at::kInt)) {

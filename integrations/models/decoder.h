@@ -3,12 +3,15 @@
 #include <ATen/core/Tensor.h>
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "engine/files/file.h"
+#include "engine/modules/tied_names.h"
 #include "integrations/models/model_config.h"
 #include "tessera/language_model.h"
 #include "tessera/recompute.h"
@@ -16,7 +19,7 @@
 namespace tessera::models {
 
 /// A language model that knows its config.json, and so can be exported.
-class Decoder : public LanguageModel {
+class Decoder : public LanguageModel, public TiedNames {
  public:
   /// The folder that the weights came from.
   struct Source {
@@ -27,6 +30,7 @@ class Decoder : public LanguageModel {
   int64_t vocab() const final { return config_.vocab(); }
   int64_t positions() const final { return config_.positions(); }
   const ModelConfig& config() const { return config_; }
+  std::map<std::string, std::string> second_names() const final;
 
   std::optional<Source> source;
 

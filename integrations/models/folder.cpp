@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <set>
-#include <span>
 #include <string_view>
 #include <system_error>
 
 #include "engine/files/mistaken_kind.h"
+#include "integrations/models/same_values.h"
 #include "tessera/error.h"
 
 namespace tessera::models {
@@ -52,6 +52,7 @@ void require_model_folder(const fs::path& folder) {
                   "if it is the name of a model on a hub, download that first, as with "
                   "`hf download NAME --local-dir FOLDER`, and give the folder");
   }
+  if (!is_present(folder / "config.json")) files::refuse_deepspeed(folder);
   if (!fs::is_directory(folder, ignored)) {
     refuse_folder(folder, "is a file", "name the folder that holds config.json and the weights");
   }
@@ -104,6 +105,7 @@ fs::path find_weights(const fs::path& folder, const std::string& named) {
     return std::ranges::find(entries, fs::path(extension), &fs::path::extension);
   };
   if (with(".safetensors") != entries.end()) return folder;
+  files::refuse_deepspeed(folder);
   for (const char* extension : {".bin", ".pt", ".pth"}) {
     if (with(extension) == entries.end()) continue;
     refuse_folder(folder,
@@ -147,21 +149,6 @@ void check_stored(const fs::path& folder, const files::TensorInfo& stored,
   }
 }
 
-bool are_equal(const files::WeightFiles& weights, const files::TensorInfo& a,
-               const files::TensorInfo& b) {
-  if (a.dtype != b.dtype || a.shape != b.shape) return false;
-  constexpr int64_t kPieceBytes = 1 << 20;
-  std::string left;
-  std::string right;
-  for (int64_t offset = 0; offset < a.bytes && left == right; offset += kPieceBytes) {
-    left.resize(std::min(kPieceBytes, a.bytes - offset));
-    right.resize(left.size());
-    weights.read(a.name, offset, std::as_writable_bytes(std::span(left)));
-    weights.read(b.name, offset, std::as_writable_bytes(std::span(right)));
-  }
-  return left == right;
-}
-
 std::map<std::string, std::string> match_weights(const fs::path& folder, const WeightLayout& layout,
                                                  const files::WeightFiles& weights) {
   const std::vector<std::string> names = weights.names();
@@ -181,10 +168,14 @@ std::map<std::string, std::string> match_weights(const fs::path& folder, const W
     matches.emplace(wanted.name, stored->name);
     unused.erase(stored->name);
   }
-  if (tied_head != nullptr && unused.erase(tied_head->name) > 0 &&
-      !are_equal(weights, *tied_head, *weights.find(matches.at(layout.weights.front().name)))) {
-    refuse_folder(folder, "has a head that differs from the embedding that config.json ties it to",
-                  "set tie_word_embeddings to false");
+  if (tied_head != nullptr && unused.erase(tied_head->name) > 0) {
+    check_stored(folder, *tied_head, layout.weights.front());
+    if (!hold_same_values(weights, *tied_head,
+                          *weights.find(matches.at(layout.weights.front().name)))) {
+      refuse_folder(folder,
+                    "has a head that differs from the embedding that config.json ties it to",
+                    "set tie_word_embeddings to false");
+    }
   }
   for (const std::string& name : unused) {
     if (std::ranges::any_of(kSavedBuffers, [&](auto end) { return name.ends_with(end); })) continue;

@@ -30,6 +30,14 @@ std::string_view python_name(at::ScalarType dtype) {
                             "; choose Float, Half or BFloat16"));
 }
 
+/// The export is to be no less private than these.
+files::Sources source_weights(const Decoder& model) {
+  if (!model.source) return {};
+  files::Sources paths = files::entries_of(model.source->folder);
+  std::erase_if(paths, [](const auto& path) { return path.extension() != ".safetensors"; });
+  return paths;
+}
+
 /// Rank 0's part. No file of the folder is replaced until all are written.
 class FolderWriter {
  public:
@@ -39,7 +47,9 @@ class FolderWriter {
     if (model.source) protect_source(model.source->folder, folder);
     files::create_folder(folder);
     const auto add_text = [&](const std::filesystem::path& name, const std::string& text) {
-      texts_.emplace_back(folder / name).append(std::as_bytes(std::span(text)));
+      files::OutputFile file(folder / name, {model.source ? model.source->folder / name : ""});
+      file.append(std::as_bytes(std::span(text)));
+      texts_.push_back(std::move(file));
     };
     if (model.source) {
       for (const auto& file : model.source->companions) {
@@ -54,7 +64,8 @@ class FolderWriter {
     for (const auto& [name, sizes] : layout.weights) {
       tensors.push_back({name, files::name_of(dtype, name), sizes});
     }
-    weights_.emplace(folder / "model.safetensors", tensors, files::Metadata{{"format", "pt"}});
+    weights_.emplace(folder / "model.safetensors", tensors, files::Metadata{{"format", "pt"}},
+                     source_weights(model));
   }
 
   /// In the order of the model's layout.
@@ -105,7 +116,11 @@ void save_pretrained(Engine& engine, const std::filesystem::path& folder,
         "save_pretrained: the engine's model must come from from_pretrained or from_model_config; "
         "for any other, use Engine::save_16bit_model");
   }
-  const at::ScalarType dtype = options.dtype.value_or(engine.dtype());
+  // The engine's dtype gives the very weights that the model computes with. An adapter acts beside
+  // its weight, and its sum with that would round away most of what it has learned.
+  const models::Adapted adapted = models::adapted_layers(*model);
+  const at::ScalarType dtype =
+      options.dtype.value_or(adapted.empty() ? engine.dtype() : at::kFloat);
   models::python_name(dtype);
   if (in_trial()) return;
 
@@ -119,7 +134,6 @@ void save_pretrained(Engine& engine, const std::filesystem::path& folder,
   };
   std::optional<models::FolderWriter> writer;
   on_rank_0([&] { writer.emplace(*model, folder, dtype); });
-  const models::Adapted adapted = models::adapted_layers(*model);
   const models::WeightLayout layout = models::layout_of(model->config().spec());
   for (const models::WeightShape& weight : layout.weights) {
     const at::Tensor values = engine.get_parameter(weight.name);

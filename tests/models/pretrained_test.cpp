@@ -134,6 +134,103 @@ TEST(Adapters, TrainAloneAndAreMergedIntoTheExport) {
   }
 }
 
+TEST(Adapters, KeepWhatTheyLearnedAtASmallRateInTheExportOfASixteenBitRun) {
+  const TinyFolder tiny(kTinyLlama);
+  const auto model = from_pretrained(tiny.path(), {.lora = LoraOptions{.rank = 2, .alpha = 4}});
+  Engine engine = Mode{.dtype = at::kBFloat16}.engine(model, {"optimizer.params.lr=2e-5"});
+  train_language(engine, *model, 5);
+  const StateDict trained = engine.state_dict();
+  const std::string layer = "model.layers.0.mlp.up_proj.";
+  const at::Tensor learned = 2 * trained[layer + "lora_B"].mm(trained[layer + "lora_A"]);
+  const auto share_lost = [&](const SavePretrainedOptions& options) {
+    const auto output = TemporaryFolder::shared();
+    save_pretrained(engine, output.path(), options);
+    const at::Tensor kept = weights_in(output.path())[layer + "weight"] - trained[layer + "weight"];
+    return ((kept - learned).norm() / learned.norm()).item<double>();
+  };
+  EXPECT_LT(share_lost({}), 0.01);
+  EXPECT_GT(share_lost({.dtype = at::kBFloat16}), 0.5);
+}
+
+TEST(AnExport, OfAFullSixteenBitRunIsTheVeryModelThatTheRunComputedWith) {
+  const TinyFolder tiny(kTinyLlama);
+  const Mode mode{.stage = 2, .dtype = at::kBFloat16};
+  const auto model = from_pretrained(tiny.path());
+  Engine engine = mode.engine(model, {"optimizer.params.lr=2e-5"});
+  train_language(engine, *model, 5);
+  const auto output = TemporaryFolder::shared();
+  save_pretrained(engine, output.path());
+  const StateDict exported = weights_in(output.path());
+  int changed = 0;
+  for (const auto& item : model->named_parameters()) {
+    EXPECT_TRUE(exported[item.key()].equal(item->to(at::kFloat))) << item.key();
+    changed += item->equal(tiny.weights[item.key()].to(at::kBFloat16)) ? 0 : 1;
+  }
+  EXPECT_GT(changed, 0);
+}
+
+TEST(AnExport, IsAsPrivateAsTheFilesThatItComesFrom) {
+  namespace fs = std::filesystem;
+  constexpr fs::perms kPrivate = fs::perms::owner_read | fs::perms::owner_write;
+  const TinyFolder tiny(kTinyLlama);
+  std::ofstream(tiny.path() / "tokenizer.json") << "vocabulary";
+  const auto names = {"model.safetensors", "config.json", "tokenizer.json"};
+  for (const char* name : names) fs::permissions(tiny.path() / name, kPrivate);
+  Engine engine = Mode().engine(from_pretrained(tiny.path()));
+  const auto output = TemporaryFolder::shared();
+  save_pretrained(engine, output.path());
+  for (const char* name : names) {
+    EXPECT_EQ(fs::status(output.path() / name).permissions(), kPrivate) << name;
+  }
+}
+
+/// Each loads the folder's weights into a model of its config, and returns what that then holds.
+std::vector<std::function<StateDict()>> ways_to_load(const TinyFolder& tiny) {
+  return {[&] { return weights_in(tiny.path()); },
+          [&] {
+            return Mode{.stage = 3}
+                .engine(from_model_config(tiny.config), {}, {.weights = tiny.path()})
+                .state_dict();
+          },
+          [&] {
+            Engine engine = Mode().engine(from_model_config(tiny.config));
+            engine.load_weights(tiny.path());
+            return engine.state_dict();
+          }};
+}
+
+TEST(ATiedHead, MayBeStoredAsAnEqualCopyAndNotAsAnotherTensor) {
+  for (const char* base : {kTinyLlama, kTinyGpt2}) {
+    TinyFolder tiny(base, {"tie_word_embeddings=true"});
+    at::Tensor& embedding = tiny.weights.front().value();
+    embedding = embedding.to(at::kHalf).to(at::kBFloat16).to(at::kFloat);
+    embedding[0][0] = 0x1p-20;  // fp16 holds it without a leading 1.
+    for (const at::ScalarType dtype : {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16}) {
+      StateDict stored = tiny.weights;
+      const at::Tensor head = stored.insert("lm_head.weight", embedding.to(dtype).clone());
+      tiny.write(stored);
+      for (const auto& load : ways_to_load(tiny)) EXPECT_TRUE(identical(load(), tiny.weights));
+      head[-1][-1].neg_();
+      tiny.write(stored);
+      for (const auto& load : ways_to_load(tiny)) {
+        EXPECT_THAT(refusal<Error>(load), HasSubstr("differ"));
+      }
+    }
+  }
+}
+
+TEST(APretrainedModel, RefusesIntegersThatWouldNeedTheirScale) {
+  const TinyFolder tiny(kTinyLlama, {"tie_word_embeddings=true"});
+  for (const char* name : {"model.norm.weight", "lm_head.weight"}) {
+    StateDict stored = tiny.weights;
+    stored.insert("lm_head.weight", stored.front().value());
+    stored[name] = (stored[name] * 50).to(at::kChar);
+    tiny.write(stored);
+    EXPECT_THAT(refusal([&] { from_pretrained(tiny.path()); }),
+                AllOf(HasSubstr(name), HasSubstr("as I8; use the model's unquantized")));
+  }
+}
+
 TEST(Adapters, GoOnTheLayersThatAreNamed) {
   const auto trained = [](const LoraOptions& lora) {
     std::vector<std::string> names;

@@ -200,6 +200,11 @@ TEST_F(AFolder, OfAnotherKindGetsItsRemedy) {
   EXPECT_THAT(refusal_of(scratch.path() / "config.json"), HasSubstr("name the folder"));
   scratch.put("lora/adapter_config.json", "{}");
   EXPECT_THAT(refusal_of(scratch.path() / "lora"), HasSubstr("merge them"));
+  scratch.put("ds/latest", "global_step1");
+  scratch.put("ds/global_step1/mp_rank_00_model_states.pt", "PK");
+  EXPECT_THAT(message_of<FileError>([&] { models::summarize_folder(scratch.path() / "ds"); }),
+              HasSubstr("DeepSpeed"));
+  fs::remove_all(scratch.path() / "ds");
   EXPECT_THAT(refusal(), HasSubstr("download the weights"));
   scratch.put("pytorch_model.bin", "PK");
   EXPECT_THAT(refusal(), AllOf(HasSubstr("pytorch_model.bin"), HasSubstr("save_pretrained")));
