@@ -1,6 +1,7 @@
 #include <iostream>
 
 #include "engine/config/check.h"
+#include "engine/config/secrets.h"
 #include "integrations/command/commands.h"
 #include "integrations/command/options.h"
 
@@ -25,7 +26,7 @@ int check(const Arguments& arguments) {
   add("params", po::value(&count)->value_name("COUNT"),
       "estimate memory per rank for so many parameters, as in 350M or 7e9");
   add("json", po::bool_switch(&json),
-      "print the resolved config, and nothing else, on standard output");
+      "print only the resolved config, without its secrets, on standard output");
   add("strict", po::bool_switch(&request.strict), "treat warnings as errors");
   options.add_assignments(assignments);
   options.add_positional("config");
@@ -45,7 +46,7 @@ int check(const Arguments& arguments) {
     std::cerr << "tessera: " << (level == LogLevel::warning ? "warning: " : "notice: ") << text
               << '\n';
   }
-  std::cout << (json ? checked.resolved.config.to_json() + '\n'
+  std::cout << (json ? config::without_secrets(checked.resolved.config).to_json() + '\n'
                      : path + " is valid.\n" + checked.summary);
   if (checked.memory) {
     (json ? std::cerr : std::cout)

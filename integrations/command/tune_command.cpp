@@ -60,7 +60,9 @@ int tune(const Arguments& arguments) {
   if (options.given("nvme-space"))
     run.budget[MemoryTier::nvme] = tune::parse_size("--nvme-space", nvme);
   request.config = Config::from_file(config_path);
-  request.output = options.given("output")
+  request.source = config_path;
+  request.replaces = options.given("output");
+  request.output = request.replaces
                        ? std::filesystem::path(output)
                        : std::filesystem::path(config_path).replace_extension(".tuned.json");
   return tune::tune(request);

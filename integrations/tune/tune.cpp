@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <iostream>
+#include <span>
 #include <utility>
 
 #include "engine/files/file.h"
+#include "integrations/earlier_path.h"
 #include "integrations/launch/launch.h"
 #include "integrations/launch/signal_watch.h"
 #include "integrations/tune/search.h"
@@ -137,8 +139,7 @@ class Tuner {
                               "failed, or raise the budget") +
                   (subject_->has_nvme() ? "" : ", or allow NVMe offload with --nvme-path"));
     }
-    files::publish_text(request_.output,
-                        subject_->tuned(request_.config, best->choice).to_json() + '\n');
+    write(subject_->tuned(request_.config, best->choice).to_json() + '\n');
     std::cout << "\nWrote " << request_.output.string() << " with "
               << describe(best->choice, best->outcome) << '\n';
     if (const auto contested = subject_->contested(request_.config, best->choice);
@@ -146,6 +147,20 @@ class Tuner {
       say("warning: the program itself set " + config::join(contested, ", ") +
           "; if a flag or its code does that, remove it, or it will override the tuned config");
     }
+  }
+
+  void write(const std::string& text) const {
+    // It takes the mode of a file that is there before that moves away.
+    files::OutputFile file(request_.output, {request_.source});
+    file.append(std::as_bytes(std::span(text)));
+    if (!request_.replaces && exists(request_.output)) {
+      const auto earlier =
+          earlier_path(std::filesystem::path(request_.output).replace_extension() += ".",
+                       request_.output.extension());
+      std::filesystem::rename(request_.output, earlier);
+      say("notice: the earlier result is now " + earlier.string());
+    }
+    file.publish();
   }
 
   const Request& request_;

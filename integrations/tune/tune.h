@@ -8,8 +8,11 @@
 namespace tessera::tune {
 
 struct Request {
-  Config config;  ///< The user's file.
+  Config config;                 ///< The user's file.
+  std::filesystem::path source;  ///< Where it lies.
   std::filesystem::path output;
+  /// Whether the user has named `output`. Otherwise a file that is there is set aside.
+  bool replaces = false;
   std::string nvme_path;
   int max_trials = 20;
   RunOptions run;

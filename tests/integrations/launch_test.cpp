@@ -115,6 +115,14 @@ TEST_F(Command, ExplainsItselfAndEachSubcommand) {
   }
 }
 
+TEST_F(Command, ChecksAConfigWithoutShowingItsSecrets) {
+  write("ds.json", R"({"train_batch_size": 2, "comet": {"api_key": "k3y", "project": "mine"}})");
+  const Outcome outcome = run({"check", "ds.json", "--json"});
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.out, HasSubstr("mine"));
+  EXPECT_THAT(outcome.out + outcome.err, ::testing::Not(HasSubstr("k3y")));
+}
+
 TEST_F(Command, RefusesUnknownCommandsAndOptions) {
   EXPECT_THAT(run({}), ends_with(2, "Usage:"));
   EXPECT_THAT(run({"trian"}), ends_with(2, "no command 'trian'"));

@@ -115,6 +115,26 @@ TEST_F(Tune, MakesDoWithTwoUpdatesAndReplacesTheInputOnlyIfAsked) {
   EXPECT_EQ(read("ds.json"), Config::from_string(kConfig).to_json() + '\n');
 }
 
+TEST_F(Tune, KeepsTheConfigAsPrivateAsItWasAndSetsAnEarlierResultAside) {
+  using std::filesystem::perms;
+  constexpr perms kPrivate = perms::owner_read | perms::owner_write;
+  write("ds.json", Config::from_string(kConfig).set("comet.api_key", "k3y").to_json());
+  permissions(path("ds.json"), kPrivate);
+  const auto expect_private = [&](const Words& options, const std::string& result) {
+    const Outcome outcome = tune(options, pretending({"twice"}));
+    ASSERT_EQ(outcome.status, 0) << outcome;
+    EXPECT_THAT(outcome.out + outcome.err, testing::Not(HasSubstr("k3y")));
+    EXPECT_THAT(read(result), HasSubstr("k3y"));
+    EXPECT_EQ(status(path(result)).permissions(), kPrivate);
+  };
+  expect_private({"--ranks=1"}, "ds.tuned.json");
+  write("ds.tuned.json", "edited by hand");
+  permissions(path("ds.tuned.json"), perms::others_read, std::filesystem::perm_options::add);
+  expect_private({"--ranks=1"}, "ds.tuned.json");
+  EXPECT_EQ(read("ds.tuned.earlier1.json"), "edited by hand");
+  expect_private({"--ranks=1", "--output=ds.json"}, "ds.json");
+}
+
 TEST_F(Tune, RefusesWhatItCannotTune) {
   EXPECT_THAT(tune({"--ranks=1"}, pretending({"once"})), ends_with(2, "ended after one update"));
   EXPECT_THAT(tune({"--ranks=1"}, {"true"}), ends_with(2, "without calling Engine::initialize"));
