@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <boost/program_options.hpp>
 #include <cstdint>
+#include <cstdlib>
 #include <iostream>
 #include <limits>
 #include <string>
@@ -16,6 +18,19 @@ namespace po = boost::program_options;
 
 inline constexpr const char* kSetFlagHelp =
     "override a config key, as in zero_optimization.stage=3; repeatable";
+
+/// DeepSpeed's launcher and torch.distributed.launch make one of these a program's first argument.
+/// Both set the variables that a `World` reads too.
+inline constexpr std::array<const char*, 2> kLocalRankFlags = {"local_rank", "local-rank"};
+
+/// A flag that came without those variables would leave each process to train as rank 0 of 1.
+inline void check_local_rank(const std::string& value) {
+  const char* variable = std::getenv("LOCAL_RANK");
+  if (value == "0" || value == "-1" || (variable != nullptr && value == variable)) return;
+  throw UsageError("--local_rank is " + value + ", and LOCAL_RANK is " +
+                   (variable != nullptr ? variable : "not set") +
+                   "; leave the flag to a launcher that sets both, or use `tessera launch`");
+}
 
 /// Only --help so far, which prints the flags under `caption`.
 inline po::options_description flags_with_help(const std::string& caption) {

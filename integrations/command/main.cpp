@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "integrations/command/commands.h"
+#include "integrations/flags.h"
 #include "integrations/launch/launch.h"
 #include "tessera/error.h"
 
@@ -38,7 +39,17 @@ void print_usage(std::ostream& out) {
          "Exit status: 0 on success, 2 for refused input, 1 for a failed run.\n";
 }
 
-int dispatch(const Arguments& arguments) {
+bool is_local_rank(const std::string& argument) {
+  return std::ranges::any_of(kLocalRankFlags, [&](const std::string& name) {
+    return argument.starts_with("--" + name + "=");
+  });
+}
+
+int dispatch(Arguments arguments) {
+  if (!arguments.empty() && is_local_rank(arguments.front())) {
+    check_local_rank(arguments.front().substr(arguments.front().find('=') + 1));
+    arguments.erase(arguments.begin());
+  }
   if (arguments.empty()) {
     print_usage(std::cerr);
     return kExitRefused;

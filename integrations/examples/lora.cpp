@@ -13,6 +13,7 @@
 
 #include <algorithm>
 #include <iostream>
+#include <string_view>
 
 namespace {
 
@@ -51,6 +52,9 @@ struct Progress : tessera::TrainerCallback {
 };
 
 int run(int argc, char** argv) {
+  if (argc > 1 && std::string_view(argv[1]).starts_with("--local")) {
+    std::rotate(argv + 1, argv + 2, argv + argc);  // A launcher puts --local_rank first.
+  }
   const bool real = argc > 2 && argv[1][0] != '-';
   const std::filesystem::path folder = real ? argv[1] : "";
   const std::filesystem::path tokens = real ? argv[2] : "";

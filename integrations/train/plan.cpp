@@ -30,17 +30,9 @@ CorpusNeeds needs_of(const Request& request, const std::optional<models::GptSpec
   return {.length = request.seq_len, .vocab = folder.vocab, .tokenizer = request.model};
 }
 
-void protect_earlier_export(const Request& request) {
-  const TrainerArguments& arguments = request.arguments;
-  if (!writes_model(request) || trainer::RunFolder(arguments.output, arguments.resume).resumes()) {
-    return;
-  }
-  const std::filesystem::path folder = model_folder(request);
-  if (std::error_code ignored; !std::filesystem::exists(folder / "model.safetensors", ignored))
-    return;
-  throw UsageError(folder.string() +
-                   " holds the model of an earlier run, which left no checkpoint to resume; give "
-                   "another --output, or move it away");
+bool holds_model(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  return exists(folder / "model.safetensors", ignored) || exists(folder / "config.json", ignored);
 }
 
 }  // namespace
@@ -53,12 +45,25 @@ std::filesystem::path model_folder(const Request& request) {
   return request.arguments.output / "model";
 }
 
+void protect_earlier_export(const Request& request, bool resumes) {
+  if (!writes_model(request) || !holds_model(model_folder(request))) return;
+  throw UsageError(model_folder(request).string() + " holds the model of an earlier run, which " +
+                   (resumes ? "is not the one to resume" : "left no checkpoint to resume") +
+                   "; give another --output, or move it away");
+}
+
 Plan make_plan(const Request& request, int ranks) {
   TrainerArguments arguments = request.arguments;
   std::optional<models::GptSpec> gpt;
   if (is_built_in(request.model)) gpt = models::GptSpec::parse(request.model, request.seq_len);
   const CorpusNeeds needs = needs_of(request, gpt);
-  protect_earlier_export(request);
+  std::optional<trainer::RunFolder> folder;
+  if (!in_trial()) folder.emplace(arguments.output, arguments.resume);
+  const bool resumes = folder && folder->resumes();
+  const auto saved = resumes ? trainer::SavedRun::peek(*folder) : std::nullopt;
+  // A checkpoint that does not say counts as that of a run which exports.
+  const bool owned_model = resumes && (!saved || saved->state.get("owns_model", true));
+  if (!owned_model) protect_earlier_export(request, resumes);
   const Corpus data("--data", request.data, needs);
   std::optional<Corpus> eval_data;
   if (!request.eval_data.empty()) eval_data.emplace("--eval-data", request.eval_data, needs);
@@ -68,7 +73,9 @@ Plan make_plan(const Request& request, int ranks) {
         "--sample writes bytes, and this model learns tokens; leave it out, and generate from the "
         "exported model with transformers");
   }
-  if (!gpt && !arguments.learning_rate && !trainer::configured_rate(arguments)) {
+  const trainer::Stated stated = trainer::stated_by(arguments);
+  const bool has_saved_rate = saved && saved->state.contains("trainer.learning_rate");
+  if (!gpt && !arguments.learning_rate && !stated.rate && !stated.peak && !has_saved_rate) {
     arguments.assignments.emplace_back(kFineTuningRate);
   }
   const bool draws = data.is_text() && !arguments.epochs && arguments.shuffle;
@@ -77,7 +84,14 @@ Plan make_plan(const Request& request, int ranks) {
   trainer::Settled settled = trainer::settle(arguments, draws ? kEndless : data.sequences(), ranks);
   if (!settled.config.contains("optimizer.type")) settled.supply_optimizer();
   config::Settings settings = config::resolve(settled.config, {.world_size = ranks}).settings;
-  return {std::move(arguments), std::move(settings), gpt, data, std::move(eval_data), draws};
+  return {.arguments = std::move(arguments),
+          .settings = std::move(settings),
+          .gpt = gpt,
+          .data = data,
+          .eval_data = std::move(eval_data),
+          .draws = draws,
+          .resumes = resumes,
+          .owns_model = owned_model || !holds_model(model_folder(request))};
 }
 
 }  // namespace tessera::training

@@ -37,11 +37,16 @@ struct Plan {
   std::optional<Corpus> eval_data;
   /// Each step draws its sequences from anywhere in the text, and there are no epochs.
   bool draws = false;
+  bool resumes = false;  ///< It is asked to, and there is a checkpoint.
+  /// Whether `model_folder` is this run's, since no other run's model lay there when it began.
+  bool owns_model = false;
 };
 
 /// Whether the run ends with an export to `model_folder`.
 bool writes_model(const Request& request);
 std::filesystem::path model_folder(const Request& request);
+/// Throws `UsageError` if the run would export over a model that is there.
+void protect_earlier_export(const Request& request, bool resumes);
 
 /// Throws `ConfigError` or `UsageError` for whatever can be refused without a model.
 Plan make_plan(const Request& request, int ranks);

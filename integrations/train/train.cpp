@@ -13,9 +13,11 @@
 #include "engine/trial.h"
 #include "integrations/models/gpt.h"
 #include "integrations/train/console.h"
+#include "integrations/trainer/determinism.h"
 #include "integrations/trainer/run_folder.h"
 #include "offload/host/limits.h"
 #include "tessera/deferred.h"
+#include "tessera/error.h"
 #include "tessera/language_model.h"
 #include "tessera/trainer.h"
 
@@ -107,6 +109,44 @@ class Reporter : public TrainerCallback {
   std::optional<Progress> progress_;
 };
 
+/// Writes the model to its folder, once for a step. It is a callback in a run without checkpoints.
+class Exporter : public TrainerCallback {
+ public:
+  explicit Exporter(const Request& request) : request_(request) {}
+
+  void write(Engine& engine) {
+    if (written_step_ != engine.global_steps()) save_pretrained(engine, model_folder(request_));
+    written_step_ = engine.global_steps();
+  }
+
+  /// Another run may have come and gone while the model was being built.
+  void on_train_begin(Trainer& trainer) override {
+    if (trainer.engine().rank() == 0 && !trainer.resumed()) {
+      protect_earlier_export(request_, /*resumes=*/false);
+    }
+  }
+
+  /// This comes before the last evaluation, which may be long, or fail.
+  void on_step(Trainer& trainer, const StepReport& report) override {
+    if (report.step != trainer.total_steps()) return;
+    try {
+      write(trainer.engine());
+    } catch (const Error&) {  // On every rank.
+      const std::filesystem::path checkpoint = trainer.save();
+      trainer.engine().wait_for_checkpoint();
+      if (trainer.engine().rank() == 0) {
+        std::cerr << "tessera: notice: the export failed, so the result is in " +
+                         checkpoint.string() + "; --resume tries again\n";
+      }
+      throw;
+    }
+  }
+
+ private:
+  const Request& request_;
+  int64_t written_step_ = -1;
+};
+
 /// One rank's part in a run. Every method is collective.
 class Run {
  public:
@@ -124,7 +164,7 @@ class Run {
     std::signal(SIGTERM, [](int /*number*/) { stopped_by_sigterm.load()->stop(); });
     const auto restore = c10::make_scope_exit([] { std::signal(SIGTERM, SIG_DFL); });
     if (!trainer_.train()) return false;
-    if (writes_model(request_)) save_pretrained(engine(), model_folder(request_));
+    if (writes_model(request_)) exporter_->write(engine());
     return true;
   }
 
@@ -172,16 +212,18 @@ class Run {
       const auto index = static_cast<int64_t>(sample) % engine().train_batch_size();
       plan_.data.draw(plan_.arguments.seed, engine().global_steps() + 1, index, spans...);
     };
-    // Or a further --resume would replace the export with what an older checkpoint gives.
-    const bool saves_at_end =
-        writes_model(request_) &&
-        trainer::RunFolder(plan_.arguments.output, plan_.arguments.resume).resumes();
+    // Every run ends with an export or a checkpoint. A resumed one saves in either case, or a
+    // further --resume would replace the export with what an older checkpoint gives.
+    const bool only_exports =
+        writes_model(request_) && !plan_.resumes && !plan_.arguments.save_every;
     const auto same_run = std::make_shared<SameRunCheck>(plan_);
-    TrainerOptions result{.training = plan_.draws ? task(kEndless, draw) : in_order(plan_.data),
-                          .callbacks = {same_run, std::make_shared<Reporter>(request_, plan_)},
-                          .engine = {.world = world},
-                          .client_state = same_run->client_state(),
-                          .save_at_end = saves_at_end};
+    TrainerOptions result{
+        .training = plan_.draws ? task(kEndless, draw) : in_order(plan_.data),
+        .callbacks = {same_run, std::make_shared<Reporter>(request_, plan_)},
+        .engine = {.world = world},
+        .client_state = same_run->client_state().set("owns_model", plan_.owns_model),
+        .save_at_end = !only_exports};
+    if (only_exports) result.callbacks.push_back(exporter_);
     if (plan_.eval_data) result.evaluation = in_order(*plan_.eval_data);
     return result;
   }
@@ -207,6 +249,7 @@ class Run {
   const Request& request_;
   Plan plan_;
   std::shared_ptr<LanguageModel> model_;
+  std::shared_ptr<Exporter> exporter_ = std::make_shared<Exporter>(request_);
   Trainer trainer_;
 };
 
@@ -214,7 +257,10 @@ class Run {
 
 void rehearse(const Request& request, int ranks) {
   make_plan(request, ranks);
-  if (!in_trial()) trainer::RunFolder(request.arguments.output, request.arguments.resume).create();
+  if (in_trial()) return;
+  const trainer::RunFolder folder(request.arguments.output, request.arguments.resume);
+  folder.create();
+  const trainer::RunFolder::Lock is_free(folder);
 }
 
 void run(const Request& request, Ranks ranks) {
@@ -224,6 +270,8 @@ void run(const Request& request, Ranks ranks) {
   // The weights are rank 0's. The other ranks' seeds give each its own dropout.
   torch::manual_seed(static_cast<uint64_t>(request.arguments.seed) +
                      (uint64_t{0x9e3779b9} * world.rank()));
+  std::optional<trainer::Determinism> determinism;  // For the sample too.
+  if (request.arguments.deterministic) determinism.emplace();
   Run run(request, world);
   if (!run.train_and_export()) {
     if (world.rank() != 0) return;
@@ -237,6 +285,9 @@ void run(const Request& request, Ranks ranks) {
   if (!sample.empty()) std::cout << "\nSample:\n" << printable(sample) << '\n';
   std::cout << '\n' << memory_table(memory) << '\n';
   if (writes_model(request)) std::cout << "Model: " << model_folder(request).string() << '\n';
+  if (const auto saved = request.arguments.output / "checkpoints"; exists(saved / "latest")) {
+    std::cout << "Checkpoints: " << saved.string() << '\n';
+  }
   std::cout << "Metrics: " << (request.arguments.output / "metrics.jsonl").string() << std::endl;
 }
 

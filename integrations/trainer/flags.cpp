@@ -65,6 +65,11 @@ void TrainerArguments::add_flags(po::options_description& flags) {
   add("save-every", count(save_every), "save after every N steps, and at the end");
   add("keep-last", count(keep_last), "checkpoints to keep; 0 keeps all");
   add("resume", switched_to(true, resume), "go on from the latest checkpoint, if there is one");
+  add("deterministic", switched_to(true, deterministic),
+      "use only kernels that give the same bits in every run");
+  for (const char* name : kLocalRankFlags) {
+    add(name, text_for("N", check_local_rank), "from a launcher, which must set LOCAL_RANK too");
+  }
 }
 
 bool TrainerArguments::parse(int argc, const char* const* argv) {

@@ -12,8 +12,17 @@ void Trainer::Run::adopt_flags(const Config& saved) {
     value = saved.get<T>(key);
     log(LogLevel::notice, c10::str("keeping the saved run's ", flag, " ", *value));
   };
-  if (saved.get("trainer.rate_is_flag", false)) {
+  const auto is_new = [&](const char* key, std::optional<double> value) {
+    // A checkpoint without the first of these keys does not tell what its config stated.
+    return value && saved.contains("trainer.decay_is_flag") && saved.get(key, -1.0) != *value;
+  };
+  const trainer::Stated stated = trainer::stated_by(arguments);
+  if (saved.get("trainer.rate_is_flag", false) && !is_new("trainer.stated.rate", stated.rate) &&
+      !is_new("trainer.stated.peak", stated.peak)) {
     adopt("--learning-rate", "trainer.learning_rate", arguments.learning_rate);
+  }
+  if (saved.get("trainer.decay_is_flag", false) && !is_new("trainer.stated.decay", stated.decay)) {
+    adopt("--weight-decay", "trainer.weight_decay", arguments.weight_decay);
   }
   adopt("--warmup-steps", "trainer.warmup_steps", arguments.warmup_steps);
   // Without a schedule, the rate would stay wherever the warm-up had brought it.
@@ -25,51 +34,24 @@ void Trainer::Run::adopt_flags(const Config& saved) {
 void Trainer::Run::begin() {
   if (begun) return;
   initialize();
-  if (arguments.resume) {
-    resumed = engine->load_checkpoint(folder->checkpoints(), {.tag = folder->resume_tag()});
-  }
-  if (resumed && sampler) {
-    restore_hyperparameters(resumed->client_state);
-    restore_position(resumed->client_state);
-  }
+  if (arguments.resume) resumed = engine->load_checkpoint(folder->checkpoints());
+  if (resumed && sampler) restore_position(resumed->client_state);
   saved_step = engine->global_steps();
-  if (writes()) trainer::JsonLines::cut(folder->evaluations(), resumed ? saved_step : -1);
+  if (resumed) resumed_step = saved_step;
   begun = true;
 }
 
-void Trainer::Run::restore_hyperparameters(const Config& saved) {
-  const auto restore = [&](const char* flag, const char* key, auto field) {
-    if (!saved.contains(key)) return;
-    const double value = saved.get<double>(key);
-    if ((asked.*field).value_or(value) != value) {
-      throw UsageError(c10::str("the saved run had ", flag, " ", value, ", which resuming keeps; ",
-                                "give the same, or start a new run from its weights"));
-    }
-    arguments.*field = value;
-  };
-  restore("--learning-rate", "trainer.learning_rate", &TrainerArguments::learning_rate);
-  restore("--weight-decay", "trainer.weight_decay", &TrainerArguments::weight_decay);
-  if (!settled.peak) return;
-  // Where the checkpoint has no peak, another rate is the only sign of one.
-  const double rate = *arguments.learning_rate;
-  const double peak =
-      saved.get("trainer.peak", rate == settled.learning_rate ? *settled.peak : rate);
-  if (peak == *settled.peak) return;
-  log(LogLevel::warning,
-      c10::str("the saved run's rate peaked at ", peak, ", but the config's ", *settled.peak,
-               " holds from now on; to keep it, set scheduler.params.warmup_max_lr to ", peak));
-}
-
-Config Trainer::Run::config_in_force() const {
-  Config config = engine->config();
-  if (arguments.learning_rate != settled.learning_rate &&
-      settled.config.contains("optimizer.params.lr") && config.contains("optimizer")) {
-    config.set("optimizer.params.lr", *arguments.learning_rate);
+void Trainer::Run::rewind_logs() {
+  if (logs_rewound) return;
+  std::optional<trainer::RunFolder::Lock> meanwhile;
+  if (!lock) meanwhile.emplace(*folder);
+  if (const auto earlier = folder->rewind(resumed_step)) {
+    log(LogLevel::notice,
+        c10::str("the logs of ",
+                 resumed_step ? c10::str("the steps after ", *resumed_step) : "an earlier run",
+                 " are now in ", earlier->string()));
   }
-  if (arguments.weight_decay != settled.weight_decay && config.contains("optimizer")) {
-    config.set("optimizer.params.weight_decay", *arguments.weight_decay);
-  }
-  return config;
+  logs_rewound = true;
 }
 
 void Trainer::Run::restore_position(const Config& state) {
@@ -96,8 +78,12 @@ std::filesystem::path Trainer::Run::save() {
         .set("trainer.learning_rate", *arguments.learning_rate)
         .set("trainer.rate_is_flag", rate_is_flag)
         .set("trainer.weight_decay", *arguments.weight_decay)
+        .set("trainer.decay_is_flag", decay_is_flag)
         .set("trainer.extra_steps", settled.extra_steps);
-    if (settled.peak) state.set("trainer.peak", *settled.peak);
+    const trainer::Stated stated = trainer::stated_by(asked);
+    if (stated.rate) state.set("trainer.stated.rate", *stated.rate);
+    if (stated.peak) state.set("trainer.stated.peak", *stated.peak);
+    if (stated.decay) state.set("trainer.stated.decay", *stated.decay);
     if (arguments.warmup_steps) state.set("trainer.warmup_steps", *arguments.warmup_steps);
   }
   std::filesystem::path path = engine->save_checkpoint(

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "engine/world_access.h"
+#include "integrations/trainer/determinism.h"
 #include "integrations/trainer/run_folder.h"
 #include "integrations/trainer/settle.h"
 #include "tessera/trainer.h"
@@ -20,6 +21,8 @@ struct [[gnu::visibility("hidden")]] Trainer::Run {
   /// Returns what `work` returns. If it throws on one rank, the others throw `PeerError`.
   template <class Work>
   auto guard(const char* name, const Work& work) {
+    std::optional<trainer::Determinism> determinism;
+    if (arguments.deterministic) determinism.emplace();
     decltype(work()) result = {};
     sequencer().guard(name, [&] { result = work(); });
     return result;
@@ -38,14 +41,14 @@ struct [[gnu::visibility("hidden")]] Trainer::Run {
   void create_engine();
 
   // In resume.cpp.
-  /// Takes the saved run's flags for the schedule, where this run leaves them out.
+  /// Takes the saved run's flags for the optimizer and the schedule, where this run leaves them
+  /// out and has not changed the config's value.
   void adopt_flags(const Config& saved);
   /// Initializes and resumes, unless that is done.
   void begin();
-  void restore_hyperparameters(const Config& saved);
   void restore_position(const Config& state);
-  /// The engine's, with the hyperparameters that a checkpoint has brought.
-  Config config_in_force() const;
+  /// Makes the folder's logs this run's, unless that is done. For rank 0.
+  void rewind_logs();
   std::filesystem::path save();
 
   // In trainer.cpp.
@@ -67,14 +70,18 @@ struct [[gnu::visibility("hidden")]] Trainer::Run {
   LogSink log;
   trainer::Settled settled;
   std::optional<trainer::RunFolder> folder;
+  std::optional<trainer::RunFolder::Lock> lock;  ///< Rank 0 has it during `train`.
   std::optional<DistributedSampler> sampler;
   std::optional<Engine> engine;
   std::optional<LoadReport> resumed;
 
   bool awaits_scheduler = false;  ///< From `create_scheduler`.
   bool rate_is_flag = false;      ///< It then overrides the config's, in a resumed run too.
+  bool decay_is_flag = false;
   bool begun = false;
+  bool logs_rewound = false;
   DistributedSampler::Position position;  ///< After the last whole step.
+  std::optional<int64_t> resumed_step;
   int64_t saved_step = 0;
   int64_t evaluated_step = -1;
   std::atomic<bool> stop_wanted = false;

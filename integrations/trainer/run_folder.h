@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "engine/files/lock.h"
 #include "tessera/trainer.h"
 
 namespace tessera::trainer {
@@ -34,6 +35,15 @@ class JsonLines {
 /// The output folder of a run.
 class RunFolder {
  public:
+  /// While it lives, no other run trains into the folder. Throws `UsageError` if one does.
+  class Lock {
+   public:
+    explicit Lock(const RunFolder& folder);
+
+   private:
+    files::Lock lock_;
+  };
+
   /// Throws `UsageError` if it holds the checkpoints of a run that is not to be resumed.
   RunFolder(std::filesystem::path path, bool resume);
 
@@ -42,20 +52,26 @@ class RunFolder {
   std::filesystem::path evaluations() const { return path_ / "eval.jsonl"; }
   /// Whether the run is to be resumed, and has a checkpoint for that.
   bool resumes() const { return resumes_; }
-  /// Empty, unless there are checkpoints and no file `latest`.
-  const std::string& resume_tag() const { return resume_tag_; }
-
-  /// For rank 0. Throws `UsageError` if it cannot be written. True if it has metrics already.
-  bool create() const;
-  /// Writes the config without its secrets, and the arguments that it does not hold.
-  void describe(Config config, const TrainerArguments& arguments) const;
+  /// Throws `UsageError` if it holds any.
+  void require_no_checkpoint() const;
   /// What `describe` last wrote as the warm-up, if that can be read.
   std::optional<int64_t> described_warmup() const;
 
+  // The rest is for rank 0.
+  /// Throws `UsageError` if it cannot be written.
+  void create() const;
+  /// Leaves in the logs the lines up to the step that the run has resumed from, if any. The others
+  /// move to a new folder, with a copy of what `describe` wrote for them. Returns that folder.
+  std::optional<std::filesystem::path> rewind(std::optional<int64_t> step) const;
+  /// Writes the config without its secrets, and the arguments that it does not hold.
+  void describe(const Config& config, const TrainerArguments& arguments) const;
+
  private:
+  std::filesystem::path resolved_config() const { return path_ / "resolved_config.json"; }
+  std::filesystem::path other_arguments() const { return path_ / "arguments.json"; }
+
   std::filesystem::path path_;
-  std::string resume_tag_;
-  bool resumes_ = false;
+  bool resumes_;
 };
 
 /// Throws `UsageError` if a checkpoint's client state has another value at `path`.

@@ -7,7 +7,7 @@ namespace tessera::trainer {
 
 std::optional<SavedRun> SavedRun::peek(const RunFolder& folder) try {
   if (!folder.resumes()) return {};
-  const auto path = checkpoints::find_checkpoint(folder.checkpoints() / folder.resume_tag());
+  const auto path = checkpoints::find_checkpoint(folder.checkpoints());
   if (!path) return {};
   const checkpoints::Reader reader(*path);
   SavedRun saved{.state = reader.client_state()};

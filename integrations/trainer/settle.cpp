@@ -76,11 +76,8 @@ void check_arguments(const TrainerArguments& given) {
 /// Writes arguments and defaults into the config, and tells of what they replace.
 class Merge {
  public:
-  Merge(const TrainerArguments& given, std::optional<double> saved_rate, Settled& settled)
-      : given_(given),
-        saved_rate_(saved_rate),
-        config_(settled.config),
-        notices_(settled.notices) {}
+  Merge(const TrainerArguments& given, Settled& settled)
+      : given_(given), config_(settled.config), notices_(settled.notices) {}
 
   void assignments() {
     for (const std::string& assignment : given_.assignments) {
@@ -180,9 +177,7 @@ class Merge {
   }
 
  private:
-  double rate_to_fill() const {
-    return saved_rate_.value_or(rate_in(config_).value_or(kDefaultRate));
-  }
+  double rate_to_fill() const { return rate_in(config_).value_or(kDefaultRate); }
 
   template <class T>
   void put(const std::string& flag, const std::string& path, const std::optional<T>& value) {
@@ -202,7 +197,6 @@ class Merge {
   }
 
   const TrainerArguments& given_;
-  std::optional<double> saved_rate_;
   Config& config_;
   std::vector<std::string>& notices_;
   std::string filled_;
@@ -250,20 +244,10 @@ double rate_in_force(Config config, int ranks) {
   }
 }
 
-}  // namespace
-
-void Settled::supply_optimizer() {
-  config.set("optimizer.type", "AdamW");
-  notices.emplace_back("the config names no optimizer; using AdamW");
-}
-
-Settled settle(const TrainerArguments& arguments, size_t samples, int ranks,
-               const std::optional<SavedRun>& saved) {
-  check_arguments(arguments);
+Settled merge_all(const TrainerArguments& arguments, size_t samples, int ranks,
+                  const std::optional<SavedRun>& saved) {
   Settled settled{.config = arguments.config};
-  Merge merge(arguments,
-              saved ? value_at<double>(saved->state, "trainer.learning_rate") : std::nullopt,
-              settled);
+  Merge merge(arguments, settled);
   merge.assignments();
   merge.batch_sizes();
   merge.make_batch_fit(ranks);
@@ -283,15 +267,50 @@ Settled settle(const TrainerArguments& arguments, size_t samples, int ranks,
   merge.scheduler(settled.total_steps);
   merge.report();
   settled.learning_rate = rate_in_force(settled.config, ranks);
-  settled.peak = value_at<double>(settled.config, kPeakKey);
   settled.weight_decay = value_at<double>(settled.config, kDecayKey).value_or(0);
   return settled;
 }
 
-std::optional<double> configured_rate(const TrainerArguments& arguments) {
+}  // namespace
+
+void Settled::supply_optimizer() {
+  config.set("optimizer.type", "AdamW");
+  notices.emplace_back("the config names no optimizer; using AdamW");
+}
+
+Settled settle(const TrainerArguments& arguments, size_t samples, int ranks,
+               const std::optional<SavedRun>& saved) {
+  check_arguments(arguments);
+  Settled settled = merge_all(arguments, samples, ranks, saved);
+  if (!saved) return settled;
+  // The engine would take a default that differs from the saved run's value for a change.
+  TrainerArguments resuming = arguments;
+  std::vector<std::string> notices;
+  const auto keep = [&](const std::string& path, const char* key, double by_default) {
+    const double value = value_at<double>(saved->state, key).value_or(by_default);
+    if (value == by_default) return;
+    resuming.assignments.push_back(path + "=" + shown(value));
+    notices.push_back("keeping the saved run's " + path + " " + shown(value));
+  };
+  const Stated stated = stated_by(arguments);
+  if (!arguments.learning_rate && !stated.rate && !stated.peak) {
+    keep(kRateKey, "trainer.learning_rate", settled.learning_rate);
+  }
+  if (!arguments.weight_decay && !stated.decay) {
+    keep(kDecayKey, "trainer.weight_decay", settled.weight_decay);
+  }
+  if (notices.empty()) return settled;
+  settled = merge_all(resuming, samples, ranks, saved);
+  settled.notices.insert(settled.notices.begin(), notices.begin(), notices.end());
+  return settled;
+}
+
+Stated stated_by(const TrainerArguments& arguments) {
   Config config = arguments.config;
   for (const std::string& assignment : arguments.assignments) config.assign(assignment);
-  return rate_in(config);
+  return {.rate = value_at<double>(config, kRateKey),
+          .peak = value_at<double>(config, kPeakKey),
+          .decay = value_at<double>(config, kDecayKey)};
 }
 
 }  // namespace tessera::trainer

@@ -26,16 +26,21 @@ struct Settled {
   int64_t extra_steps = 0;
   double learning_rate = 0;
   double weight_decay = 0;
-  std::optional<double> peak = {};        ///< The scheduler's, if it names one.
   std::vector<std::string> notices = {};  ///< What was decided on the user's behalf.
 };
 
 /// Throws `UsageError` or `ConfigError`. Without training data, `samples` is 0. `saved` is the run
-/// to resume, whose rate fills each "auto" and whose steps count towards the total.
+/// to resume. Its rate and decay hold where nothing gives others, and its steps count towards the
+/// total.
 Settled settle(const TrainerArguments& arguments, size_t samples, int ranks,
                const std::optional<SavedRun>& saved = {});
 
-/// The rate that the config and the assignments give, if they give one.
-std::optional<double> configured_rate(const TrainerArguments& arguments);
+/// What the config and the assignments give, without the flags that override them.
+struct Stated {
+  std::optional<double> rate;
+  std::optional<double> peak;  ///< The scheduler's.
+  std::optional<double> decay;
+};
+Stated stated_by(const TrainerArguments& arguments);
 
 }  // namespace tessera::trainer

@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "engine/checkpoint/shared_folder.h"
 #include "engine/default_log.h"
 #include "engine/trial.h"
 #include "integrations/trainer/run.h"
@@ -32,7 +33,8 @@ std::string terms_of(const TrainerArguments& arguments, const TrainerOptions& op
       " evaluation samples",
       arguments.eval_batch_size ? c10::str(" in batches of ", *arguments.eval_batch_size) : "",
       ", seed ", arguments.seed, arguments.shuffle ? "" : ", no shuffling",
-      arguments.drop_last ? ", --drop-last" : "");
+      arguments.drop_last ? ", --drop-last" : "",
+      options.training && !arguments.output.empty() ? ", an output folder" : "");
 }
 
 void require_same_terms(const zero::Ballots& all) {
@@ -73,15 +75,16 @@ Trainer::Run::Run(Trainer& its_trainer, ModulePtr its_model, const TrainerArgume
     const auto saved = folder ? trainer::SavedRun::peek(*folder) : std::nullopt;
     if (saved) adopt_flags(saved->state);
     rate_is_flag = arguments.learning_rate.has_value();
+    decay_is_flag = arguments.weight_decay.has_value();
     settled = trainer::settle(arguments, samples, world.size(), saved);
     arguments.learning_rate = settled.learning_rate;
     arguments.weight_decay = settled.weight_decay;
-    if (writes() && folder->create() && !folder->resumes()) {
-      settled.notices.push_back("replacing " + folder->metrics().string() + " of an earlier run");
-    }
+    if (writes()) folder->create();
   };
   sequencer().call({.name = "Trainer", .ballot = terms_of(arguments, options), .check = check},
                    require_same_terms);
+  if (folder && sampler)
+    checkpoints::require_shared(WorldAccess::ranks(world), folder->checkpoints());
 }
 
 void Trainer::Run::initialize() {

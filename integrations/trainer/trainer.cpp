@@ -3,6 +3,7 @@
 #include "tessera/trainer.h"
 
 #include <ATen/core/grad_mode.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/nn/module.h>
 
 #include <algorithm>
@@ -12,6 +13,7 @@
 #include "engine/trial.h"
 #include "integrations/trainer/run.h"
 #include "integrations/trainer/tally.h"
+#include "integrations/trainer/wide_losses.h"
 #include "tessera/error.h"
 
 namespace tessera {
@@ -45,6 +47,10 @@ bool is_due(std::optional<int64_t> every, int64_t step) { return every && step %
 
 bool Trainer::Run::train() {
   if (!sampler) throw UsageError("Trainer::train: there is no data; set TrainerOptions::training");
+  if (writes()) lock.emplace(*folder);
+  const auto unlock = c10::make_scope_exit([this] { lock.reset(); });
+  // Another run may have come and gone while the model was being built.
+  if (writes() && !begun && !arguments.resume) folder->require_no_checkpoint();
   begin();
   engine->zero_grad();  // An earlier call may have failed inside a step.
   sampler->seek(position);
@@ -52,7 +58,8 @@ bool Trainer::Run::train() {
   tell(&TrainerCallback::on_train_begin);
   std::optional<trainer::JsonLines> file;
   if (writes()) {
-    folder->describe(config_in_force(), arguments);
+    rewind_logs();
+    folder->describe(engine->config(), arguments);
     trainer::JsonLines::cut(folder->metrics(), engine->global_steps());
     file.emplace(folder->metrics());
   }
@@ -108,6 +115,7 @@ StepReport Trainer::Run::step() {
   const std::vector<double> rates = engine->get_lr();
   const int64_t epoch = position.epoch;
   const int64_t accumulation = engine->gradient_accumulation_steps();
+  const trainer::WideLosses wide_losses(engine->dtype());
   trainer::Tally tally;
   sampler->reset();
   for (int64_t taken = 1, last = accumulation; taken <= last; ++taken) {
@@ -148,6 +156,7 @@ Metrics Trainer::Run::score(const Task& task) {
   for (const NamedModule& each : options.engine.modules) roots.push_back(each.module);
   const EvaluationMode mode(roots);
   const at::NoGradGuard no_grad;
+  const trainer::WideLosses wide_losses(engine->dtype());
   DistributedSampler batches(task.size(), world, {.shuffle = false});
   const int64_t size = arguments.eval_batch_size.value_or(engine->train_micro_batch_size_per_gpu());
   trainer::Tally tally;
@@ -166,7 +175,11 @@ Metrics Trainer::Run::evaluate() {
   }
   Metrics metrics = score(*options.evaluation);
   evaluated_step = engine->global_steps();
-  if (writes()) trainer::JsonLines(folder->evaluations()).write(evaluated_step, metrics);
+  if (writes()) {
+    // A Trainer that only evaluates may watch a run that goes on, so it only adds lines.
+    if (sampler) rewind_logs();
+    trainer::JsonLines(folder->evaluations()).write(evaluated_step, metrics);
+  }
   for (const auto& [name, value] : metrics) engine->record("Eval/" + name, value);
   tell(&TrainerCallback::on_evaluation, metrics);
   return metrics;

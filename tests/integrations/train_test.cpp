@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "tests/integrations/command.h"
+#include "tests/integrations/train.h"
 #include "tests/models/token_bytes.h"
 
 namespace tessera::command_test {
@@ -22,58 +22,6 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::Not;
 using ::testing::Pointwise;
-
-std::string repeated(const std::string& piece, int times) {
-  std::string text;
-  for (int i = 0; i < times; ++i) text += piece;
-  return text;
-}
-
-class Train : public CommandTest {
- protected:
-  using Changes = std::map<std::string, std::string>;
-
-  void SetUp() override {
-    CommandTest::SetUp();
-    write("config.json", R"({"train_batch_size": 12, "gradient_clipping": 1,
-        "optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "eps": 1e-6}}})");
-    write("text.txt", repeated("the quick brown fox\njumps over the lazy dog\n", 20));
-  }
-
-  /// The arguments of a tiny run, with some options changed and some config keys set.
-  static Words arguments(Changes options, const Words& assignments = {}) {
-    options.insert({{"config", "config.json"},
-                    {"data", "text.txt"},
-                    {"output", "out"},
-                    {"steps", "5"},
-                    {"seq-len", "8"},
-                    {"model", "gpt:layers=2,width=16,heads=2"}});
-    Words words = {"train"};
-    for (const auto& [name, value] : options) words.insert(words.end(), {"--" + name, value});
-    for (const std::string& assignment : assignments)
-      words.insert(words.end(), {"--set", assignment});
-    return words;
-  }
-
-  Outcome train(const Changes& options = {}, const Words& assignments = {}) {
-    Outcome outcome = run(arguments(options, assignments));
-    EXPECT_EQ(outcome.status, 0) << outcome;
-    return outcome;
-  }
-
-  std::vector<ordered_json> metrics() const {
-    std::vector<ordered_json> lines;
-    std::istringstream file(read("out/metrics.jsonl"));
-    for (std::string line; std::getline(file, line);) lines.push_back(ordered_json::parse(line));
-    return lines;
-  }
-
-  std::vector<double> column(const std::string& key) const {
-    std::vector<double> values;
-    for (const ordered_json& line : metrics()) values.push_back(line.at(key).get<double>());
-    return values;
-  }
-};
 
 TEST_F(Train, WritesOneLineOfMetricsPerStep) {
   train({{"ranks", "2"}},
@@ -142,6 +90,18 @@ TEST_F(Train, ReportsProgressAndEachRanksMemoryUnderALauncher) {
   EXPECT_THAT(outcome.out, Not(HasSubstr("step 39/40")));
   EXPECT_THAT(outcome.out,
               ContainsRegex("\n +0 host( +[0-9.]+){7}\n(.*\n)? +1 host( +[0-9.]+){7}\n"));
+}
+
+TEST_F(Train, TakesTheLocalRankThatDeepSpeedsLauncherPutsFirst) {
+  Words words = arguments({{"steps", "1"}});
+  words.insert(
+      words.begin(),
+      {"launch", "--ranks", "2", "--", "sh", "-c",
+       R"(exec "$0" --local_rank=$LOCAL_RANK "$@" --local-rank $LOCAL_RANK)", TESSERA_COMMAND});
+  const Outcome outcome = run(words);
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.out, HasSubstr("2 x cpu"));
+  EXPECT_THAT(run({"--local_rank=1", "train"}), ends_with(2, "LOCAL_RANK is not set"));
 }
 
 TEST_F(Train, FillsTheAutoValuesOfAHuggingFaceConfig) {
@@ -262,7 +222,7 @@ TEST_F(Train, ResumesOnOtherRanksWithEachStepOnceInItsMetrics) {
   EXPECT_THAT(column("step"), ElementsAre(1, 2, 3, 4, 5, 6, 7));
   EXPECT_THAT(column("loss"), Pointwise(DoubleNear(1e-5), unbroken));
   std::filesystem::remove(path("out/checkpoints/latest"));
-  EXPECT_THAT(run(words).out, HasSubstr("Resuming after step 4"));
+  EXPECT_THAT(run(words).out, HasSubstr("Resuming after step 7"));
   words.insert(words.end(), {"--seed", "5"});
   EXPECT_EQ(run(words).status, 2);
 }
@@ -304,6 +264,8 @@ TEST_F(Train, FineTunesAtItsDefaultRateOnlyWhereNothingElseGivesOne) {
   remove_all(path("out"));
   EXPECT_EQ(last_rate({{"learning-rate", "1e-4"}, {"save-every", "5"}}), 1e-4);
   EXPECT_EQ(last_rate({{"steps", "7"}}), 1e-4);
+  EXPECT_EQ(last_rate({{"steps", "8"}}, {"optimizer.params.lr=2e-4"}), 2e-4);
+  EXPECT_EQ(last_rate({{"steps", "9"}}), 2e-4);
 }
 
 TEST_F(Train, WarnsOfEvaluationDataFromAnotherTokenizer) {
@@ -365,7 +327,8 @@ TEST_F(Train, TakesTheWarmUpOfAnEarlierReleasesRunFromItsArguments) {
   write("out/arguments.json", R"({"warmup_steps": 10})");
   write("text.txt", repeated("1 ", 80));
   Words words = arguments(
-      {{"model", "gpt:layers=1,width=4,heads=2,vocab=58"}, {"seq-len", "4"}, {"seed", "7"}});
+      {{"model", "gpt:layers=1,width=4,heads=2,vocab=58"}, {"seq-len", "4"}, {"seed", "7"}},
+      {"optimizer.params.lr=1e-2"});
   words.emplace_back("--resume");
   EXPECT_THAT(run(words), ends_with(0, "keeping the saved run's --warmup-steps 10"));
   EXPECT_DOUBLE_EQ(column("lr").back(), 0.005);

@@ -72,6 +72,15 @@ TEST(Arguments, KeepTheGlobalBatchUnlessTheyDecideIt) {
               HasSubstr("do not fit"));
 }
 
+TEST(Arguments, MayBeginWithALaunchersLocalRank) {
+  for (const char* first : {"--local_rank=0", "--local-rank=0", "--local_rank=-1"}) {
+    const std::vector<const char*> flags = {"program", first, "--deterministic"};
+    TrainerArguments arguments;
+    EXPECT_TRUE(arguments.parse(3, flags.data()));
+    EXPECT_TRUE(arguments.deterministic);
+  }
+}
+
 TEST(Arguments, AreRefusedWithTheirFlag) {
   const std::vector<std::pair<std::vector<const char*>, std::string>> cases = {
       {{"--epochs=0"}, "--epochs must be from 1"},
@@ -80,6 +89,7 @@ TEST(Arguments, AreRefusedWithTheirFlag) {
       {{"--precision=int8"}, "choose fp32"},
       {{"--epoch=2"}, "see --help"},
       {{"stray"}, "see --help"},
+      {{"--local_rank=99"}, "and LOCAL_RANK is"},
       {{"--resume"}, "give --output"},
       {{"--eval-every=2"}, "no data to evaluate on"},
       {{"--drop-last", "--batch-size=101"}, "leaves none of the 100"}};

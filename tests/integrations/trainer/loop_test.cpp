@@ -9,22 +9,6 @@ namespace {
 using ::testing::NanSensitiveDoubleNear;
 using ::testing::Pointwise;
 
-/// A run of `Mlp` on `Regression`.
-struct Lesson {
-  explicit Lesson(int64_t samples) : data(samples) {}
-
-  TrainerOptions options(at::Device device = at::kCPU) {
-    return {.training = data.task(model),
-            .callbacks = {recorder},
-            .engine = {.device = device, .log = log.sink()}};
-  }
-
-  Regression data;
-  std::shared_ptr<Mlp> model = seeded<Mlp>(0);
-  std::shared_ptr<Recorder> recorder = std::make_shared<Recorder>();
-  Log log;
-};
-
 void expect_plain_result(Trainer& trainer, const Lesson& lesson, int64_t epochs) {
   const auto plain = seeded<Mlp>(0);
   torch::optim::AdamW optimizer(plain->parameters(), gentle_adamw());
@@ -113,18 +97,10 @@ TEST(Loop, StopsOnOneRanksWishAndResumesInsideAnEpochOnAnotherStage) {
   EXPECT_THAT(refusal([&] { Trainer(seeded<Mlp>(0), arguments, lesson.options()).train(); }),
               HasSubstr("had seed 0"));
   arguments.seed = 0;
-  arguments.learning_rate = 0.5;
-  EXPECT_THAT(refusal([&] { Trainer(seeded<Mlp>(0), arguments, lesson.options()).train(); }),
-              HasSubstr("had --learning-rate 0.001"));
-  arguments.learning_rate.reset();
-  arguments.config.set("optimizer.params.lr", 0.5);
   Trainer trainer(lesson.model, arguments, lesson.options());
   EXPECT_TRUE(trainer.train());
   EXPECT_EQ(lesson.recorder->events, "begin 5 6 epoch1 7 8 9 epoch2 global_step9 end");
   expect_plain_result(trainer, lesson, 3);
-  EXPECT_EQ(
-      Config::from_file(folder.path() / "resolved_config.json").get<double>("optimizer.params.lr"),
-      1e-3);
   std::ifstream metrics(folder.path() / "metrics.jsonl");
   EXPECT_EQ(std::count(std::istreambuf_iterator<char>(metrics), {}, '\n'), 9);
 }
@@ -172,6 +148,29 @@ TEST(Loop, RanksThatBringDifferentDataOrArgumentsAreTold) {
     EXPECT_THAT(refusal<PeerError>([&] { Trainer(alike.model, own, alike.options()); }),
                 HasSubstr("the same arguments"));
   }
+}
+
+TEST(Loop, UsesDeterministicKernelsIfAskedAndPutsTheProgramsChoiceBack) {
+  at::Context& context = at::globalContext();
+  context.setBenchmarkCuDNN(true);
+  for (const bool deterministic : {false, true}) {
+    Lesson lesson(1);
+    lesson.recorder->after_step = [&](Trainer& /*trainer*/, const StepReport& /*report*/) {
+      EXPECT_EQ(context.benchmarkCuDNN(), !deterministic);
+      // Where indices repeat, any of the values may win.
+      torch::zeros({1}).put_(torch::tensor({0, 0}), torch::ones({2}));
+    };
+    Trainer trainer(lesson.model, {.deterministic = deterministic}, lesson.options());
+    if (deterministic) {
+      EXPECT_THAT(refusal<std::exception>([&] { trainer.train(); }),
+                  HasSubstr("not have a deterministic"));
+    } else {
+      EXPECT_TRUE(trainer.train());
+    }
+    EXPECT_FALSE(context.deterministicAlgorithms());
+    EXPECT_TRUE(context.benchmarkCuDNN());
+  }
+  context.setBenchmarkCuDNN(false);
 }
 
 TEST(Evaluation, CountsEachSampleOnceAndRestoresEachModulesMode) {

@@ -80,4 +80,20 @@ struct Recorder : TrainerCallback {
   std::vector<double> losses, rates;
 };
 
+/// A run of `Mlp` on `Regression`.
+struct Lesson {
+  explicit Lesson(int64_t samples) : data(samples) {}
+
+  TrainerOptions options(at::Device device = at::kCPU) {
+    return {.training = data.task(model),
+            .callbacks = {recorder},
+            .engine = {.device = device, .log = log.sink()}};
+  }
+
+  Regression data;
+  std::shared_ptr<Mlp> model = seeded<Mlp>(0);
+  std::shared_ptr<Recorder> recorder = std::make_shared<Recorder>();
+  Log log;
+};
+
 }  // namespace tessera::testing

@@ -70,7 +70,33 @@ TEST_F(AResumedSchedule, KeepsTheRateAndWarmUpOfFlagsThatAreLeftOut) {
 TEST_F(AResumedSchedule, FillsItsPeakWithTheSavedRate) {
   const Config config = Config::from_string(kDecaying);
   expect_as_unbroken({.config = config, .assignments = {"optimizer.params.lr=0.01"}},
-                     {.config = config, .assignments = {"optimizer.params.lr=0.5"}});
+                     {.config = config});
+}
+
+TEST_F(AResumedSchedule, FollowsARateThatTheUserHasChanged) {
+  const auto stating = [](const char* text, const char* key, double rate) {
+    return TrainerArguments{.config = Config::from_string(text).set(key, rate), .warmup_steps = 5};
+  };
+  for (const auto& [text, key] :
+       {std::pair("{}", "optimizer.params.lr"), std::pair(kDecaying, "optimizer.params.lr"),
+        std::pair(kDecaying, "scheduler.params.warmup_max_lr")}) {
+    const TrainerArguments before = stating(text, key, 0.01);
+    const TrainerArguments after = stating(text, key, 0.03);
+    TrainerArguments by_flag = before;
+    by_flag.learning_rate = 0.02;
+    run_name += "a";
+    const std::vector<double> higher = rates(after);
+    for (const TrainerArguments& first : {before, by_flag}) {
+      SCOPED_TRACE(c10::str(text, " with ", key, first.learning_rate ? " under a flag" : ""));
+      run_name += "a";
+      rates(first, 3);
+      std::vector<double> seen = rates(after, 7);
+      for (const double rate : rates(after)) seen.push_back(rate);
+      EXPECT_THAT(seen,
+                  Pointwise(DoubleNear(1e-12), std::vector(higher.begin() + 3, higher.end())));
+      EXPECT_EQ(rate_on_record, 0.03);
+    }
+  }
 }
 
 TEST_F(AResumedSchedule, EndsWithTheRunWhateverTheBatch) {
@@ -100,19 +126,6 @@ TEST_F(AResumedSchedule, GoesToTheFullRateIfItsWarmUpIsCalledOff) {
   EXPECT_EQ(rates({.warmup_steps = 0}).back(), 0.01);
 }
 
-TEST_F(AResumedSchedule, WarnsOfAPeakThatReplacesTheSavedRate) {
-  const auto with = [](double rate, double peak) {
-    Config config = Config::from_string(kDecaying);
-    config.set("optimizer.params.lr", rate).set("scheduler.params.warmup_max_lr", peak);
-    return TrainerArguments{.config = config};
-  };
-  rates(with(0.001, 0.002), 2);
-  rates(with(0.003, 0.002), 3);
-  EXPECT_THAT(log.text, Not(HasSubstr("holds from now on")));
-  rates(with(0.001, 0.02));
-  EXPECT_THAT(log.text, HasSubstr("warmup_max_lr to 0.002"));
-}
-
 TEST_F(AResumedSchedule, KeepsItsLengthIfTheProgramChangedTheBatch) {
   after_step = [](Engine& engine) {
     engine.set_train_micro_batch_size(engine.global_steps() < 5 ? 1 : 2);
@@ -126,6 +139,63 @@ TEST_F(AResumedSchedule, TakesAFlagWithTheOptimizersOwnDefaultRate) {
   EXPECT_THAT(rates({.config = config}, 1), ElementsAre(1e-3));
   EXPECT_EQ(rate_on_record, 1e-3);
   EXPECT_THAT(rates({.config = config, .learning_rate = 1e-3}, 2), ElementsAre(1e-3));
+}
+
+/// Plain SGD, from the Trainer's arguments.
+struct SgdTrainer : Trainer {
+  using Trainer::Trainer;
+
+  OptimizerSource create_optimizer() override {
+    const auto options = torch::optim::SGDOptions(*arguments().learning_rate)
+                             .weight_decay(*arguments().weight_decay);
+    return OptimizerFactory([options](const Groups& groups) {
+      return std::make_shared<torch::optim::SGD>(groups, options);
+    });
+  }
+};
+
+TEST(AResumedRun, TakesANewRateAndDecayAsPlainLibTorchDoesAndKeepsThem) {
+  const Regression data(8 * int64_t{world_size()});
+  const auto plain = seeded<Mlp>(0);
+  torch::optim::SGD sgd(plain->parameters(), torch::optim::SGDOptions(0.01).weight_decay(0.1));
+  int updates = 0;
+  train_plainly(*plain, sgd, data, 2 * int64_t{world_size()}, 1, [&] {
+    if (++updates != 2) return;
+    static_cast<torch::optim::SGDOptions&>(sgd.param_groups()[0].options())
+        .lr(0.05)
+        .weight_decay(0.5);
+  });
+  const Config named = Config::from_string(R"(optimizer: {type: "SGD"})");
+  const auto stating = [&](double rate, double decay) {
+    return TrainerArguments{.config = Config(named)
+                                          .set("optimizer.params.lr", rate)
+                                          .set("optimizer.params.weight_decay", decay)};
+  };
+  const auto flagging = [](const Config& config, double rate, double decay) {
+    return TrainerArguments{.config = config, .learning_rate = rate, .weight_decay = decay};
+  };
+  const TrainerArguments first = stating(0.01, 0.1);
+  const std::map<std::string, std::vector<TrainerArguments>> cases = {
+      {"the config", {first, stating(0.05, 0.5), stating(0.05, 0.5)}},
+      {"a config that then says nothing", {first, stating(0.05, 0.5), {.config = named}}},
+      {"flags over the config", {first, flagging(first.config, 0.05, 0.5), first}},
+      {"the program's optimizer", {flagging({}, 0.01, 0.1), flagging({}, 0.05, 0.5), {}}}};
+  for (const auto& [name, parts] : cases) {
+    const TemporaryFolder folder = TemporaryFolder::shared();
+    StateDict weights;
+    int64_t steps = 1;
+    for (TrainerArguments arguments : parts) {
+      arguments.output = folder.path();
+      arguments.resume = true;
+      arguments.micro_batch_size = 2;
+      arguments.steps = ++steps;
+      Lesson lesson(data.inputs.size(0));
+      SgdTrainer trainer(lesson.model, arguments, lesson.options());
+      trainer.train();
+      weights = trainer.engine().state_dict();
+    }
+    EXPECT_TRUE(same_weights(weights, *plain)) << name;
+  }
 }
 
 }  // namespace

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+namespace tessera::trainer {
+
+/// While it lives, a loss of LibTorch's that gets fp32 and 16-bit tensors on this thread computes
+/// in fp32. By themselves, `mse_loss` and `huber_loss` throw in backward for such a pair,
+/// `binary_cross_entropy` throws at once, and `soft_margin_loss` rounds.
+class WideLosses {
+ public:
+  /// It does nothing for an fp32 model.
+  explicit WideLosses(c10::ScalarType model_dtype);
+
+ private:
+  c10::impl::ForceDispatchKeyGuard keys_;
+};
+
+}  // namespace tessera::trainer
