@@ -83,7 +83,7 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
   // cancels.
   const at::Tensor x = input.to(at::kFloat);
   const int64_t own_count = x.numel() / features;
-  const auto n = static_cast<double>(own_count);
+  const double n = WorldAccess::ranks(*world_).runs_filler ? 0 : static_cast<double>(own_count);
   const auto [own_variance, own_mean] = own_count > 0 ? at::var_mean(x, others, /*unbiased=*/false)
                                                       : std::tuple(x.sum(others), x.sum(others));
   const at::Tensor wide_mean = own_mean.to(at::kDouble);

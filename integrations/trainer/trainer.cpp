@@ -125,6 +125,9 @@ StepReport Trainer::Run::step() {
       last = taken;
       engine->close_accumulation_window();
     }
+    bool& runs_filler = WorldAccess::ranks(world).runs_filler;
+    runs_filler = samples == 0;
+    const auto end_filler = c10::make_scope_exit([&] { runs_filler = false; });
     const Score score = options.training->run(*engine, indices);
     engine->backward(score.loss, {.weight = tally.add(score, samples)});
     if (taken == last || settled.settings.batch.managed_accumulation) engine->step();

@@ -34,6 +34,8 @@ class Ranks {
 
   /// What this rank's loss weighs in the `Engine::backward` under way, and otherwise 1.
   double loss_weight = 1;
+  /// This rank's micro-batch only keeps it in step, and is no part of the global batch.
+  bool runs_filler = false;
 
   // The rest is for `Sequencer::lockstep`. It takes tensors of any device and layout.
   void broadcast(const at::Tensor& tensor, int root);

@@ -1,3 +1,5 @@
+#include <tessera/sync_batch_norm.h>
+
 #include <cmath>
 #include <fstream>
 
@@ -34,6 +36,36 @@ TEST(Loop, FollowsOneProcessThroughUnevenEndsAndTokenWeights) {
       expect_plain_result(trainer, lesson, 2);
     }
   });
+}
+
+TEST(Loop, KeepsAFillerOutOfTheStatisticsOfSyncBatchNorm) {
+  const auto add_norm = [](Mlp& net, auto norm) {
+    net.register_module("norm", norm);
+    return [&net, norm](const at::Tensor& x, const at::Tensor& y) {
+      return (norm.ptr()->forward(net.forward(x).unsqueeze(1)).squeeze(1) - y).square().mean();
+    };
+  };
+  // The second step has one sample, on one rank.
+  Lesson lesson(int64_t{4} * world_size() + 1);
+  TrainerOptions options = lesson.options();
+  options.training = Task(lesson.data, add_norm(*lesson.model, SyncBatchNorm(1)));
+  Trainer trainer(lesson.model, {.config = Mode().config(), .epochs = 1}, options);
+  trainer.train();
+
+  const auto plain = seeded<Mlp>(0);
+  const auto loss = add_norm(*plain, torch::nn::BatchNorm1d(1));
+  torch::optim::AdamW optimizer(plain->parameters(), gentle_adamw());
+  DistributedSampler order(*lesson.data.size(), World::single_process());
+  order.reset();
+  while (const auto indices = order.next(trainer.engine().train_batch_size())) {
+    const at::Tensor rows = torch::tensor(std::vector<int64_t>(indices->begin(), indices->end()));
+    optimizer.zero_grad();
+    loss(lesson.data.inputs.index({rows}), lesson.data.targets.index({rows})).backward();
+    optimizer.step();
+  }
+  const StateDict state = trainer.engine().state_dict();
+  EXPECT_TRUE(same_weights(state, *plain));
+  EXPECT_TRUE(near(state["norm.running_var"], plain->named_buffers()["norm.running_var"]));
 }
 
 TEST(Loop, RunsOnAnAcceleratorAndWithUnmanagedAccumulation) {
