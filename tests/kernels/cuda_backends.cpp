@@ -63,11 +63,12 @@ void require_success(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
-std::shared_ptr<std::byte[]> managed_memory(size_t bytes) {
+/// Pinned host memory, which kernels can reach.
+std::shared_ptr<std::byte[]> mapped_memory(size_t bytes) {
   std::byte* memory = nullptr;
-  require_success(cudaMallocManaged(&memory, std::max<size_t>(bytes, 1)));
+  require_success(cudaHostAlloc(&memory, std::max<size_t>(bytes, 1), cudaHostAllocMapped));
   std::fill_n(memory, bytes, std::byte{0xff});
-  return {memory, cudaFree};
+  return {memory, cudaFreeHost};
 }
 
 /// Calls launch(context) with a new stream, and waits for that stream alone.
@@ -75,9 +76,7 @@ void run_on_gpu(const auto& launch) {
   cudaStream_t stream = nullptr;
   require_success(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   std::vector<std::shared_ptr<std::byte[]>> lent;
-  const auto allocate = [&](size_t bytes) {
-    return lent.emplace_back(managed_memory(bytes)).get();
-  };
+  const auto allocate = [&](size_t bytes) { return lent.emplace_back(mapped_memory(bytes)).get(); };
   launch(cuda::Context{stream, allocate, [&](std::span<const std::byte> bytes) {
                          std::byte* copy = allocate(bytes.size());
                          std::copy(bytes.begin(), bytes.end(), copy);
@@ -90,14 +89,14 @@ void run_on_gpu(const auto& launch) {
 Backend gpu() {
   return {.name = "Gpu",
           .select = [] { return cuda::can_run() ? "" : "no GPU that can run these kernels"; },
-          .allocate = managed_memory,
+          .allocate = mapped_memory,
           .update =
               [](auto jobs, int /*threads*/) {
                 run_on_gpu([&](const auto& context) { cuda::update(jobs, context); });
               },
           .sum_squares =
               [](auto jobs, std::span<double> sums, int /*threads*/) {
-                const auto memory = managed_memory(sums.size_bytes());
+                const auto memory = mapped_memory(sums.size_bytes());
                 auto* results = reinterpret_cast<double*>(memory.get());
                 run_on_gpu([&](const auto& context) { cuda::sum_squares(jobs, results, context); });
                 std::copy_n(results, sums.size(), sums.begin());

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 
 def random_weight(rows, columns):
@@ -20,9 +21,9 @@ class Projection(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width, heads):
+    def __init__(self, width, heads, recompute):
         super().__init__()
-        self.heads = heads
+        self.heads, self.recompute = heads, recompute
         self.attention_norm = nn.LayerNorm(width)
         self.qkv = Projection(width, 3 * width)
         self.out = Projection(width, width)
@@ -37,6 +38,11 @@ class Block(nn.Module):
         return self.out(mixed.transpose(1, 2).reshape(x.shape))
 
     def forward(self, x):
+        if self.recompute:
+            return checkpoint(self.compute, x, use_reentrant=False)
+        return self.compute(x)
+
+    def compute(self, x):
         x = x + self.attend(self.attention_norm(x))
         return x + self.down(functional.gelu(self.up(self.mlp_norm(x)), approximate="tanh"))
 
@@ -47,7 +53,9 @@ class Gpt(nn.Module):
         # The root owns the tied weight, so sharding peers gather it once for both of its uses.
         self.token_embedding = nn.Parameter(random_weight(job.vocab, job.width))
         self.position_embedding = nn.Parameter(random_weight(job.seq_len, job.width))
-        self.blocks = nn.ModuleList(Block(job.width, job.heads) for _ in range(job.layers))
+        self.blocks = nn.ModuleList(
+            Block(job.width, job.heads, job.recompute) for _ in range(job.layers)
+        )
         self.norm = nn.LayerNorm(job.width)
 
     def forward(self, tokens, targets):

@@ -64,7 +64,7 @@ void run(bool fused, int64_t numel) {
 #pragma omp parallel for num_threads(threads)
     for (int t = 0; t < threads; ++t) stream(job, numel * t / threads, numel * (t + 1) / threads);
   };
-  const auto take_step = [&] {
+  const auto take_step = [&](int64_t /*micro_batch*/) {
     Step step = time_phases([] {}, [] {}, update);
     ++job.step;
     // A weight stands in for the loss, so that the driver compares the results.

@@ -1,8 +1,8 @@
 """The processes of one contestant.
 
 A rank answers each line of its input with a line of JSON. It first says [] once its libraries are
-loaded, and answers the first line with [] once it is set up. Every later line is a number of steps,
-and the answer lists them as `Step` in serve.h does.
+loaded, and answers the first line with [] once it is set up. Every later line is a number of steps
+and a micro-batch size, and the answer lists those steps as `Step` in serve.h does.
 """
 
 import contextlib
@@ -16,11 +16,14 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import asdict
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 PATIENCE_SECONDS = 900
+# A killed process may take a while to give its memory back, or be stuck in a driver for good.
+END_SECONDS = 10
 PR_SET_PDEATHSIG = 1
 
 _RETAIN = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 40}:glibc.malloc.arena_max=1"
@@ -55,8 +58,11 @@ def signal_group(process, number):
 
 def end(process):
     signal_group(process, signal.SIGKILL)
-    with contextlib.suppress(BrokenPipeError), process:  # Closes its pipes, and waits.
-        pass
+    for pipe in filter(None, (process.stdin, process.stdout)):
+        with contextlib.suppress(BrokenPipeError):
+            pipe.close()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(END_SECONDS)
 
 
 def environment(job, allocator):
@@ -76,6 +82,20 @@ def environment(job, allocator):
     }
 
 
+def start_ranks(command, count, variables, cleanup, **streams):
+    """Returns their processes, which end when the ExitStack `cleanup` closes."""
+    # Bound but not listening: nobody else is given the port, and rank 0 can still bind it.
+    port = cleanup.enter_context(socket.socket())
+    port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    port.bind(("127.0.0.1", 0))
+    variables = dict(variables, MASTER_PORT=str(port.getsockname()[1]))
+    processes = []
+    for rank in map(str, range(count)):
+        processes.append(spawn(command, env=dict(variables, RANK=rank, LOCAL_RANK=rank), **streams))
+        cleanup.callback(end, processes[-1])
+    return processes
+
+
 def command_of(job, contestant, options, meeting):
     programs = options.build / "bin"
     if not contestant.is_ours:
@@ -89,6 +109,8 @@ def command_of(job, contestant, options, meeting):
         "--gloo": contestant.kind == "gloo",
         "--offload": contestant.offloads,
         "--bf16": job.bf16,
+        "--recompute": job.recompute,
+        "--first-update": job.first_update,
         "--cuda": job.device == "cuda",
     }
     return [
@@ -96,6 +118,7 @@ def command_of(job, contestant, options, meeting):
         f"--model={job.model}",
         f"--seq-len={job.seq_len}",
         f"--micro-batch={job.micro_batch}",
+        f"--lr={job.lr}",
         f"--stage={contestant.stage if contestant.mode else 0}",
         *(switch for switch, on in switches.items() if on),
         *(f"--set={assignment}" for assignment in options.set),
@@ -105,8 +128,10 @@ def command_of(job, contestant, options, meeting):
 class Ranks:
     """Stopped by a signal between its turns, so that not even a polling thread takes a core."""
 
-    def __init__(self, job, contestant, options):
+    def __init__(self, job, contestant, options, deadline=None):
+        """Past `deadline`, a time of time.monotonic, waiting for an answer raises TimeoutError."""
         self.job, self.contestant, self.options = job, contestant, options
+        self.deadline = deadline
         self.log = options.output / "logs" / f"{job.name}.{contestant.name}.log"
         self.processes = []
         self.idle = []
@@ -114,19 +139,11 @@ class Ranks:
 
     def start(self):
         folder = self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tessera-peers-"))
-        # Bound but not listening: nobody else is given the port, and rank 0 can still bind it.
-        port = self.cleanup.enter_context(socket.socket())
-        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        port.bind(("127.0.0.1", 0))
         variables = environment(self.job, self.options.allocator)
-        variables["MASTER_PORT"] = str(port.getsockname()[1])
         command = command_of(self.job, self.contestant, self.options, f"{folder}/meeting")
         with self.log.open("w") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            for rank in map(str, range(self.job.ranks)):
-                own = dict(variables, RANK=rank, LOCAL_RANK=rank)
-                self.processes.append(spawn(command, env=own, **pipes))
-                self.cleanup.callback(end, self.processes[-1])
+            self.processes = start_ranks(command, self.job.ranks, variables, self.cleanup, **pipes)
         self._answers()
         self.idle = self._status("VmRSS")
         self.take_steps(0)
@@ -136,12 +153,13 @@ class Ranks:
     def close(self):
         self.cleanup.close()
 
-    def take_steps(self, count):
+    def take_steps(self, count, micro_batch=None):
         """Returns, for each step, what each rank says of it."""
+        order = b"%d %d\n" % (count, micro_batch or self.job.micro_batch)
         for process in self.processes:
             signal_group(process, signal.SIGCONT)
             with contextlib.suppress(BrokenPipeError):  # The missing answer reports it.
-                os.write(process.stdin.fileno(), b"%d\n" % count)
+                os.write(process.stdin.fileno(), order)
         answers = self._answers()
         for process in self.processes:
             signal_group(process, signal.SIGSTOP)
@@ -163,7 +181,10 @@ class Ranks:
     def _answers(self):
         answers = dict.fromkeys(process.stdout for process in self.processes)
         while waiting := [pipe for pipe, answer in answers.items() if answer is None]:
-            ready, _, _ = select.select(waiting, [], [], PATIENCE_SECONDS)
+            left = max(0, self.deadline - time.monotonic()) if self.deadline else PATIENCE_SECONDS
+            ready, _, _ = select.select(waiting, [], [], left)
+            if not ready and self.deadline:
+                raise TimeoutError
             if not ready:
                 raise self._failure(f"no answer in {PATIENCE_SECONDS} s")
             for pipe in ready:

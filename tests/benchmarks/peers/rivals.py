@@ -15,10 +15,13 @@ import torch.distributed as dist
 from gpt import Block, Gpt
 from roster import Contestant, Job
 
-# The same as in peer_tessera.cpp and peer_adamw.cpp.
-ADAMW = {"lr": 1e-4, "eps": 1e-6, "weight_decay": 0.01}
+# These and `adamw` are the same as in peer_tessera.cpp and peer_adamw.cpp.
 MAX_NORM = 1.0
 TOKENS_IN_USE = 64
+
+
+def adamw(job):
+    return {"lr": job.lr, "eps": 1e-6, "weight_decay": 0.01}
 
 
 class Floor:
@@ -57,10 +60,10 @@ class Ddp(Floor):
         self.autocast = torch.autocast(job.device, torch.bfloat16, enabled=job.bf16)
         self.set_to_none = contestant.settings["set_to_none"]
         self.parameters = list(model.parameters())
-        self.optimizer = self.make_optimizer(contestant.settings)
+        self.optimizer = self.make_optimizer(job, contestant.settings)
 
-    def make_optimizer(self, settings):
-        return torch.optim.AdamW(self.parameters, fused=True, **ADAMW)
+    def make_optimizer(self, job, settings):
+        return torch.optim.AdamW(self.parameters, fused=True, **adamw(job))
 
     def forward(self, tokens, targets):
         with self.autocast:
@@ -76,13 +79,13 @@ class Ddp(Floor):
 class ZeroRedundancy(Ddp):
     imports = (*Ddp.imports, "torch.distributed.optim")
 
-    def make_optimizer(self, settings):
+    def make_optimizer(self, job, settings):
         return dist.optim.ZeroRedundancyOptimizer(
             self.parameters,
             torch.optim.AdamW,
             parameters_as_bucket_view=settings["parameters_as_bucket_view"],
             fused=True,
-            **ADAMW,
+            **adamw(job),
         )
 
 
@@ -103,7 +106,7 @@ class Fsdp2(Floor):
         # Backward starts with the root's weights, so resharding them would save nothing.
         self.model = fsdp.fully_shard(model, reshard_after_forward=False, **options)
         self.parameters = list(model.parameters())
-        self.optimizer = torch.optim.AdamW(self.parameters, fused=True, **ADAMW)
+        self.optimizer = torch.optim.AdamW(self.parameters, fused=True, **adamw(job))
 
     def update(self):
         norm = torch.nn.utils.clip_grad_norm_(self.parameters, MAX_NORM, foreach=True)
@@ -129,9 +132,9 @@ class DeepSpeed(Floor):
         }
         optimizer = None
         if zero.pop("optimizer", "deepspeed") == "torch":
-            optimizer = torch.optim.AdamW(model.to(device).parameters(), fused=True, **ADAMW)
+            optimizer = torch.optim.AdamW(model.to(device).parameters(), fused=True, **adamw(job))
         else:
-            config["optimizer"] = {"type": "AdamW", "params": ADAMW}
+            config["optimizer"] = {"type": "AdamW", "params": adamw(job)}
         if zero.pop("gather", "layers") == "blocks":
             deepspeed.utils.set_z3_leaf_modules(model, [Block])
         host = {"device": "cpu", "pin_memory": job.device == "cuda"}
@@ -163,6 +166,16 @@ def page_faults():
     return usage.ru_minflt + usage.ru_majflt
 
 
+def make_model(job, device):
+    torch.manual_seed(0)
+    with device:
+        model = Gpt(job)
+    if job.bf16:  # Everyone's masters start from the rounded weights.
+        for parameter in model.parameters():
+            parameter.data.copy_(parameter.data.bfloat16())
+    return model
+
+
 def set_up_training(job, contestant, meeting):
     rank = int(os.environ["RANK"])
     on_gpu = job.device == "cuda"
@@ -175,8 +188,7 @@ def set_up_training(job, contestant, meeting):
     # A file, since torch's TCP store would listen on every interface.
     dist.init_process_group(backend, f"file://{meeting}", rank=rank, world_size=job.ranks)
     hosts = dist.new_group(backend="gloo") if on_gpu else None
-    torch.manual_seed(0)
-    trainer = TRAINERS[contestant.kind](Gpt(job), job, contestant, device)
+    trainer = TRAINERS[contestant.kind](make_model(job, device), job, contestant, device)
     batches = torch.Generator().manual_seed(1 + rank)
     if on_gpu:
         torch.cuda.empty_cache()
@@ -187,8 +199,8 @@ def set_up_training(job, contestant, meeting):
             torch.cuda.synchronize()
         return time.monotonic()
 
-    def take_step():
-        shape = (job.micro_batch, job.seq_len + 1)
+    def take_step(micro_batch):
+        shape = (micro_batch, job.seq_len + 1)
         text = torch.randint(min(job.vocab, TOKENS_IN_USE), shape, generator=batches)
         tokens, targets = (part.contiguous().to(device) for part in (text[:, :-1], text[:, 1:]))
         faults = page_faults()
@@ -215,14 +227,14 @@ def set_up_adamw(job, contestant):
     weights = torch.nn.Parameter(torch.full((job.parameters,), 0.02))
     weights.grad = torch.full_like(weights, 0.01)
     if contestant.kind == "torch-adamw":
-        optimizer = torch.optim.AdamW([weights], fused=True, **ADAMW)
+        optimizer = torch.optim.AdamW([weights], fused=True, **adamw(job))
     else:
         from deepspeed.ops.adam import DeepSpeedCPUAdam
 
         deepspeed_ops.load(job.device)
-        optimizer = DeepSpeedCPUAdam([weights], **ADAMW)
+        optimizer = DeepSpeedCPUAdam([weights], **adamw(job))
 
-    def take_step():
+    def take_step(_micro_batch):
         faults, start = page_faults(), time.monotonic()
         optimizer.step()
         return {
@@ -243,7 +255,7 @@ def main(order):
 
     def next_order(answer):
         print(json.dumps(answer), file=answers, flush=True)
-        return int(sys.stdin.readline() or sys.exit())
+        return map(int, (sys.stdin.readline() or sys.exit()).split())
 
     trainer = TRAINERS.get(contestant.kind)
     for module in trainer.imports if trainer else ():
@@ -259,7 +271,8 @@ def main(order):
     ctypes.CDLL(None).malloc_trim(0)
     steps = []
     while True:
-        steps = [take_step() for _ in range(next_order(steps))]
+        count, micro_batch = next_order(steps)
+        steps = [take_step(micro_batch) for _ in range(count)]
 
 
 if __name__ == "__main__":

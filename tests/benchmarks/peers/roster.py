@@ -73,6 +73,9 @@ class Job:
     seq_len: int = 128
     micro_batch: int = 1
     bf16: bool = False
+    lr: float = 1e-4
+    recompute: bool = False
+    first_update: bool = False  # Whether the floor makes it, as a check of the others'.
     rounds: int = 5
     steps: int = 2  # Timed, in each round.
     lead_in: int = 1  # Untimed steps before those, which refill the caches.

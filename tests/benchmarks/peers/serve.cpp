@@ -54,9 +54,10 @@ Step time_phases(const Phase& forward, const Phase& backward, const Phase& updat
 
 void serve(const std::function<TakeStep()>& set_up) {
   int count = 0;
+  int64_t micro_batch = 0;
   const auto next_order = [&](const json& answer) {
     std::cout << answer << std::endl;
-    return static_cast<bool>(std::cin >> count);
+    return static_cast<bool>(std::cin >> count >> micro_batch);
   };
   json steps = json::array();
   if (!next_order(steps)) return;
@@ -64,16 +65,16 @@ void serve(const std::function<TakeStep()>& set_up) {
   malloc_trim(0);
   while (next_order(steps)) {
     steps.clear();
-    for (int i = 0; i < count; ++i) steps.push_back(to_json(take_step()));
+    for (int i = 0; i < count; ++i) steps.push_back(to_json(take_step(micro_batch)));
   }
 }
 
-void print_steps(const TakeStep& take_step, int count) {
+void print_steps(const TakeStep& take_step, int count, int64_t micro_batch) {
   std::array<std::vector<double>, 5> columns;
   std::printf("%6s%10s%10s%10s%10s%10s%10s\n", "step", "total ms", "forward", "backward", "update",
               "faults", "loss");
   for (int i = 0; i < count; ++i) {
-    const Step step = take_step();
+    const Step step = take_step(micro_batch);
     const auto span = [&](int from, int to) { return 1e3 * (step.marks[to] - step.marks[from]); };
     const std::array row = {span(0, 3), span(0, 1), span(1, 2), span(2, 3),
                             static_cast<double>(step.faults)};

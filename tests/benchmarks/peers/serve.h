@@ -18,7 +18,7 @@ struct Step {
 };
 
 using Phase = std::function<void()>;
-using TakeStep = std::function<Step()>;
+using TakeStep = std::function<Step(int64_t micro_batch)>;
 
 /// Runs the phases of one step, and fills in its marks and page faults.
 Step time_phases(const Phase& forward, const Phase& backward, const Phase& update);
@@ -27,6 +27,6 @@ Step time_phases(const Phase& forward, const Phase& backward, const Phase& updat
 void serve(const std::function<TakeStep()>& set_up);
 
 /// Takes `count` steps without a driver. Prints each, and the medians of all but the first two.
-void print_steps(const TakeStep& take_step, int count);
+void print_steps(const TakeStep& take_step, int count, int64_t micro_batch);
 
 }  // namespace tessera::peers

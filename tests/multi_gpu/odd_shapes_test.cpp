@@ -1,9 +1,7 @@
-// Parity on real GPUs, which exchange over NCCL. To try the suite itself without one, pass
-// --gtest_also_run_disabled_tests --gtest_filter='*Simulated*'.
-
-#include <cstdlib>
+// Parity on a small model of odd shapes, which no unit, shard or vector divides evenly.
 
 #include "tests/engine/harness/optimizers.h"
+#include "tests/multi_gpu/fixture.h"
 
 namespace tessera::testing {
 namespace {
@@ -31,28 +29,14 @@ struct ComputedOn : Oddities {
   Oddities twin;
 };
 
-class GpuParity : public ::testing::TestWithParam<Place> {
- protected:
-  void SetUp() override {
-    if (GetParam() != Place::gpu) return;
-    const int gpus = static_cast<unsigned char>(torch::cuda::device_count());
-    if (gpus == 0) GTEST_SKIP() << "no GPU";
-    if (world_size() <= gpus) return;
-    // NCCL lets ranks share a GPU only if it takes them for different machines.
-    setenv("NCCL_HOSTID", c10::str("rank", rank()).c_str(), 1);
-    setenv("NCCL_SOCKET_IFNAME", "lo", 1);
-    setenv("NCCL_IB_DISABLE", "1", 1);
-  }
+Modes every_mode(int accumulation, at::ScalarType dtype) {
+  return {.offloads = {Offload::none, Offload::cpu, Offload::nvme},
+          .places = {place()},
+          .accumulations = {accumulation},
+          .dtypes = {dtype}};
+}
 
-  static Modes every_mode(int accumulation, at::ScalarType dtype) {
-    return {.offloads = {Offload::none, Offload::cpu, Offload::nvme},
-            .places = {GetParam()},
-            .accumulations = {accumulation},
-            .dtypes = {dtype}};
-  }
-};
-
-/// Twenty clipped updates, with the tolerances of `expect_parity_in`.
+/// Twenty clipped updates, or two in a rehearsal, with the tolerances of `expect_parity_in`.
 void expect_parity_on_device(const Mode& mode, std::vector<std::string> settings = {},
                              const OptimizerFactory& optimizer = {}) {
   settings.emplace_back("gradient_clipping=2");
@@ -64,22 +48,22 @@ void expect_parity_on_device(const Mode& mode, std::vector<std::string> settings
   Reference reference(plain, mode.accumulation, optimizer ? optimizer(one_group(*plain)) : nullptr);
   reference.clipping = 2;
   reference.compute_with(seeded<ComputedOn>(0, mode.device()), mode.dtype, /*loss_scale=*/1);
-  expect_parity(engine, *model, reference, 20, mode.dtype == at::kFloat ? 1e-5 : 1e-3);
+  expect_parity(engine, *model, reference, sized(20, 2), mode.dtype == at::kFloat ? 1e-5 : 1e-3);
 }
 
-TEST_P(GpuParity, HoldsInFp32) {
+TEST_F(Gpu, OddShapesMatchInFp32) {
   for (const int accumulation : {1, 2}) {
     for_each(every_mode(accumulation, at::kFloat),
              [](const Mode& mode) { expect_parity_on_device(mode); });
   }
 }
 
-TEST_P(GpuParity, HoldsInBf16) {
+TEST_F(Gpu, OddShapesMatchInBf16) {
   for_each(every_mode(2, at::kBFloat16), [](const Mode& mode) { expect_parity_on_device(mode); });
 }
 
-TEST_P(GpuParity, HoldsWithPartOfTheStateOffloaded) {
-  for_each({.stages = {3}, .offloads = {Offload::cpu, Offload::nvme}, .places = {GetParam()}},
+TEST_F(Gpu, OddShapesMatchWithPartOfTheStateOffloaded) {
+  for_each({.stages = {3}, .offloads = {Offload::cpu, Offload::nvme}, .places = {place()}},
            [](const Mode& mode) {
              expect_parity_on_device(mode, {"zero_optimization.offload_optimizer.ratio=0.05"});
              expect_parity_on_device(mode, {"zero_optimization.offload_optimizer=null"});
@@ -87,15 +71,12 @@ TEST_P(GpuParity, HoldsWithPartOfTheStateOffloaded) {
            });
 }
 
-TEST_P(GpuParity, HoldsForAnOpaqueOptimizer) {
+TEST_F(Gpu, OddShapesMatchForAnOpaqueOptimizer) {
   for_each(every_mode(1, at::kFloat), [](const Mode& mode) {
     expect_parity_on_device(
         mode, {}, [](const Groups& groups) { return std::make_shared<Ranger>(groups, 1e-3); });
   });
 }
-
-INSTANTIATE_TEST_SUITE_P(Cuda, GpuParity, ::testing::Values(Place::gpu));
-INSTANTIATE_TEST_SUITE_P(DISABLED_Simulated, GpuParity, ::testing::Values(Place::late));
 
 }  // namespace
 }  // namespace tessera::testing
