@@ -8,7 +8,16 @@ import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from results import FAILED, PASSED, REHEARSED, SKIPPED, TIMED_OUT, UNFINISHED, Report, Result
+from results import (
+    FAILED,
+    PASSED,
+    REHEARSED,
+    SKIPPED,
+    TIMED_OUT,
+    UNFINISHED,
+    Report,
+    Result,
+)
 
 LOG_BYTES_EACH = 200_000
 

@@ -74,7 +74,7 @@ std::shared_ptr<std::byte[]> mapped_memory(size_t bytes) {
 /// Calls launch(context) with a new stream, and waits for that stream alone.
 void run_on_gpu(const auto& launch) {
   cudaStream_t stream = nullptr;
-  require_success(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  require_success(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, 0));
   std::vector<std::shared_ptr<std::byte[]>> lent;
   const auto allocate = [&](size_t bytes) { return lent.emplace_back(mapped_memory(bytes)).get(); };
   launch(cuda::Context{stream, allocate, [&](std::span<const std::byte> bytes) {

@@ -81,16 +81,20 @@ struct TwoStreamNet : Net {
     // The same for every net, as in a program that has one.
     static const c10::Stream second = streams.getStreamFromGlobalPool(data.device());
     at::Tensor x = window_of(data, batch);
-    for (const auto& [near_weight, far_weight] : layers) {
+    for (size_t i = 0; i < layers.size(); ++i) {
+      const auto& [near_weight, far_weight] = layers[i];
       hand_over(x, first, second);
+      // Backward goes the other way, so each stream has the last gradient of some layers.
+      const bool near_first = i % 2 == 0;
+      at::Tensor near = near_first ? x.mm(near_weight) : at::Tensor();
       at::Tensor far = x;
       {
         const c10::StreamGuard guard(second);
-        for (int i = 0; i < 3; ++i) far = far.mm(far_weight).tanh();
+        for (int link = 0; link < 3; ++link) far = far.mm(far_weight).tanh();
       }
-      const at::Tensor product = x.mm(near_weight);
+      if (!near_first) near = x.mm(near_weight);
       hand_over(far, second, first);
-      x = (product + far).tanh();
+      x = (near + far).tanh();
     }
     return (x - window_of(data, batch).sin()).square().sum(1).mean();
   }
@@ -102,7 +106,9 @@ struct TwoStreamNet : Net {
     tensor.record_stream(to);
   }
 
-  int64_t width = sized(2048, 24);
+  static int64_t layer_width() { return sized(2048, 24); }
+
+  int64_t width = layer_width();
   at::Tensor data = normal_data({sized(4096, 4), width});
   std::vector<std::array<at::Tensor, 2>> layers;
 };

@@ -18,6 +18,7 @@ struct Comparison {
   Layouts layouts = kFewLayouts;
   at::ScalarType dtype = at::kFloat;
   int accumulation = 1;
+  std::vector<std::string> settings = {};
   MakeNet make_plain = {};  ///< If LibTorch's net is another.
   std::function<void(Engine&, const Mode&)> afterwards = {};
 
@@ -30,7 +31,7 @@ struct Comparison {
       const Mode mode = mode_of(layout);
       SCOPED_TRACE(mode.name());
       const auto compare = [&] {
-        Engine engine = oracle.expect_parity(make, mode);
+        Engine engine = oracle.expect_parity(make, mode, settings);
         if (afterwards) afterwards(engine, mode);
       };
       EXPECT_NO_THROW(compare());
@@ -84,7 +85,11 @@ TEST_F(Gpu, ALlamaMatchesInBf16) {
 }
 
 TEST_F(Gpu, AModelWithTwoStreamsMatches) {
-  Comparison{.make = [] { return std::make_shared<TwoStreamNet>(); }, .layouts = kEveryLayout}
+  // A layer is one unit, whose gradients come from both streams.
+  const int64_t width = TwoStreamNet::layer_width();
+  Comparison{.make = [] { return std::make_shared<TwoStreamNet>(); },
+             .layouts = kEveryLayout,
+             .settings = {c10::str("tessera.unit_size=", 2 * width * width)}}
       .run();
 }
 

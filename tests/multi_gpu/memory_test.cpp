@@ -32,7 +32,7 @@ Footprint train_and_measure(const Mode& mode, int64_t layers) {
   Footprint found;
   const auto model = from_model_config(gpt_config()
                                            .set("n_layer", layers)
-                                           .set("n_embd", 512)
+                                           .set("n_embd", sized(512, 256))
                                            .set("n_head", 8)
                                            .set("vocab_size", 512),
                                        {.dropout = false});
@@ -82,6 +82,7 @@ void expect_planned_memory(const Mode& mode) {
 
 TEST_F(Gpu, MemoryFollowsThePlan) {
   if (place() != Place::gpu) GTEST_SKIP() << "the simulated accelerator has no such counts";
+  at::empty({1}, device());  // The allocator has no counts before its first use.
   for (Mode mode : {Mode{0}, Mode{3}, Mode{2, Offload::cpu}, Mode{3, Offload::cpu}}) {
     // With accumulation, every stage holds the gradients that its plan says.
     mode = {mode.stage, mode.offload, Place::gpu, 2, at::kBFloat16};

@@ -17,11 +17,13 @@ inline constexpr double kEps = 1e-5;
 inline constexpr double kClipping = 1;
 
 /// An engine for a large net. It must have nothing to warn of, such as a fallback from NCCL.
-inline Engine large_engine(const Mode& mode, const ModulePtr& model) {
+inline Engine large_engine(const Mode& mode, const ModulePtr& model,
+                           const std::vector<std::string>& more = {}) {
   auto settings = sized(default_units(), std::vector<std::string>());
   settings.push_back(c10::str("optimizer.params.lr=", kRate));
   settings.push_back(c10::str("optimizer.params.eps=", kEps));
   settings.push_back(c10::str("gradient_clipping=", kClipping));
+  settings.insert(settings.end(), more.begin(), more.end());
   const auto log = [](LogLevel level, std::string_view line) {
     EXPECT_NE(level, LogLevel::warning) << line;
   };
@@ -49,10 +51,11 @@ class Oracle {
   }
 
   /// Trains a net from `make` in that mode, and returns its engine.
-  Engine expect_parity(const MakeNet& make, const Mode& mode) const {
+  Engine expect_parity(const MakeNet& make, const Mode& mode,
+                       const std::vector<std::string>& settings) const {
     torch::manual_seed(rank());  // Every rank but the first starts from other weights.
     const auto net = make();
-    Engine engine = large_engine(mode, net);
+    Engine engine = large_engine(mode, net, settings);
     torch::manual_seed(kDropoutSeed);
     std::vector<double> norms = train(engine, *net, kUpdates);
     const Gaps found = gaps_of({engine.state_dict(), std::move(norms)});
