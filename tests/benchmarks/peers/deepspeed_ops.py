@@ -11,6 +11,7 @@ import os
 import shutil
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 BUILDERS = {"cpu_adam": "CPUAdamBuilder", "fused_adam": "FusedAdamBuilder"}
@@ -37,17 +38,22 @@ def builder(name):
     return get_accelerator().create_op_builder(BUILDERS[name])
 
 
+def build_one(name, device):
+    path = library(name, device)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path.with_suffix(".lock"), "w") as lock, tempfile.TemporaryDirectory() as scratch:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            os.environ["TORCH_EXTENSIONS_DIR"] = scratch
+            partial = shutil.copy(builder(name).load().__file__, path.with_suffix(".partial"))
+            os.replace(partial, path)
+
+
 def build(device):
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # For ninja.
-    for name in BUILDERS:
-        path = library(name, device)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path.with_suffix(".lock"), "w") as lock, tempfile.TemporaryDirectory() as scratch:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not path.exists():
-                os.environ["TORCH_EXTENSIONS_DIR"] = scratch
-                partial = shutil.copy(builder(name).load().__file__, path.with_suffix(".partial"))
-                os.replace(partial, path)
+    # Each has two sources, which take a core for a minute or two.
+    with ProcessPoolExecutor(2 if len(os.sched_getaffinity(0)) >= 4 else 1) as pool:
+        list(pool.map(build_one, BUILDERS, [device] * len(BUILDERS)))
 
 
 def load(device):
