@@ -80,67 +80,6 @@ void warn_of_fallbacks(at::Device device, zero::Ranks& ranks, const LogSink& log
 
 }  // namespace
 
-constexpr const char* kOneRankPerGpu =
-    "start at most one rank per GPU, or set CUDA_VISIBLE_DEVICES= to train on the CPU";
-
-int visible_gpus() { return static_cast<unsigned char>(torch::cuda::device_count()); }
-
-/// Equal for two ranks that NCCL would take to be on one GPU, and otherwise not, or empty.
-std::string gpu_identity(at::Device device) {
-  const auto bus = device.is_cuda() ? offload::pci_bus_id(device) : std::nullopt;
-  return bus ? zero::pack(*bus, variable("NCCL_HOSTID").value_or(zero::machine_identity())) : "";
-}
-
-/// Collective. What one rank lacks, all refuse alike.
-at::Device choose_together(const std::optional<at::Device>& chosen, zero::Ranks& ranks) {
-  at::Device device = at::kCPU;
-  std::string refusal;
-  try {
-    device = choose_device(chosen, ranks.local_rank());
-  } catch (const UsageError& error) {
-    refusal = error.what();
-  }
-  const zero::Ballots ballots =
-      ranks.sequencer().meet("the devices", zero::pack(refusal, gpu_identity(device)));
-  std::map<std::string, size_t> holders;
-  for (size_t rank = 0; rank < ballots.size(); ++rank) {
-    std::string gpu;
-    zero::unpack(ballots[rank], refusal, gpu);
-    if (!refusal.empty()) throw UsageError(refusal);
-    if (gpu.empty() || holders.emplace(gpu, rank).second) continue;
-    throw UsageError(c10::str("ranks ", holders[gpu], " and ", rank,
-                              " would share one GPU, which NCCL refuses; ", kOneRankPerGpu,
-                              ". To share it all the same, give each rank its own NCCL_HOSTID"));
-  }
-  return device;
-}
-
-/// Collective. One rank that is slow slows all, and by default only rank 0's log is shown.
-void warn_of_fallbacks(at::Device device, zero::Ranks& ranks, const LogSink& log) {
-  std::string kernels;
-  std::string nccl;
-  if (device.is_cuda()) kernels = offload::cuda_kernels_obstacle(device).value_or("");
-  if (device.is_cuda() && ranks.size() > 1) nccl = zero::NcclCommunicator::obstacle().value_or("");
-  const zero::Ballots ballots = ranks.sequencer().meet("the kernels", zero::pack(kernels, nccl));
-  std::set<std::string> said = {""};
-  for (size_t rank = 0; rank < ballots.size(); ++rank) {
-    zero::unpack(ballots[rank], kernels, nccl);
-    const std::string where = ranks.size() > 1 ? c10::str("on rank ", rank, " ") : "";
-    if (said.insert(kernels).second) {
-      log(LogLevel::warning,
-          c10::str("updates and sums on the GPU run as ATen operators, which is slower, since ",
-                   where, kernels));
-    }
-    if (said.insert(nccl).second) {
-      log(LogLevel::warning,
-          c10::str("the GPUs exchange through host memory and not over NCCL, which is much ",
-                   "slower, since ", where, nccl));
-    }
-  }
-}
-
-}  // namespace
-
 at::Device choose_device(const std::optional<at::Device>& chosen, int local_rank) {
   if (chosen && chosen->is_cpu()) return at::kCPU;
   if (chosen && !chosen->is_cuda()) {
