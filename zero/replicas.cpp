@@ -53,18 +53,20 @@ std::string Replicas::ballot() {
 }
 
 void Replicas::compare(const Ballots& ballots) {
-  if (std::ranges::adjacent_find(ballots, std::not_equal_to()) == ballots.end()) return;
-  ballots_ = 0;  // The cause may be a checksum that is out of date.
-  require_same();
+  if (std::ranges::adjacent_find(ballots, std::not_equal_to()) != ballots.end()) {
+    ballots_ = 0;  // The cause may be a checksum that is out of date.
+    require_same();
+  }
+  refused_ = false;
 }
 
-void Replicas::require_same() const {
+void Replicas::require_same() {
   std::vector<size_t> all(shards_.parameters().size());
   std::iota(all.begin(), all.end(), 0);
   require_same(all);
 }
 
-void Replicas::require_same(std::span<const size_t> parameters) const {
+void Replicas::require_same(std::span<const size_t> parameters) {
   if (shards_.ranks().size() == 1) return;
   const PauseInterception pause;
   std::vector<uint32_t> own;
@@ -86,6 +88,7 @@ void Replicas::require_same(std::span<const size_t> parameters) const {
   const auto odd =
       std::ranges::find_if(ballots, [&](const std::string& each) { return each != ballots[0]; });
   if (odd == ballots.end()) return;
+  refused_ = true;
   std::vector<uint32_t> first;
   std::vector<uint32_t> other;
   unpack(ballots[0], first);
@@ -116,7 +119,9 @@ void Replicas::watch(const std::map<Unit*, at::Tensor>& pinned, std::span<const 
     const std::vector<uint32_t> after = shards_.checksums(weights);
     for (size_t i = 0; i < after.size(); ++i) {
       const uint32_t change = after[i] - before[i];
-      const bool replaced = change != 0 && std::ranges::binary_search(alike, parameters[i]->index);
+      // The write that answers a refusal may happen to change nothing.
+      const bool replaced =
+          (change != 0 || refused_) && std::ranges::binary_search(alike, parameters[i]->index);
       parameters[i]->writes = replaced ? 0 : writes[i] + change;
     }
   };

@@ -31,8 +31,8 @@ class Replicas {
   void compare(const Ballots& ballots);
 
   /// Throws `PeerError` on every rank if they differ in one of these parameters.
-  void require_same(std::span<const size_t> parameters) const;
-  void require_same() const;
+  void require_same(std::span<const size_t> parameters);
+  void require_same();
 
   /// Runs `edit`, which may write to the memory of `pinned` units by any route, and which leaves
   /// the `shared` parameters, given in order, the same on all ranks.
@@ -50,6 +50,7 @@ class Replicas {
   Shards& shards_;
   std::vector<Idle> idle_;  ///< By unit.
   int64_t ballots_ = 0;
+  bool refused_ = false;  ///< Since the last update.
 };
 
 }  // namespace tessera::zero

@@ -102,6 +102,23 @@ TEST(AWriteOnOneRank, IsNotLostInAWriteToItsNeighbours) {
   });
 }
 
+TEST(AWriteOnOneRank, IsMendedByTheSameWriteInsideWithGatheredWhereverItsShardLies) {
+  SKIP_UNLESS(world_size() > 1);
+  const auto model = seeded<Mlp>(0);
+  Engine engine = Mode{.stage = 3}.engine(model);
+  for (const auto& item : model->named_parameters()) {
+    if (item->numel() <= 4) continue;  // It is not sharded.
+    const auto write = [&] { rank() == 0 ? item->set_data(at::ones(item->sizes())) : void(); };
+    write();
+    engine.with_gathered({item.key()}, [] {});
+    EXPECT_THAT(refusal<PeerError>([&] { train(engine, *model, 1); }), HasSubstr(item.key()));
+    engine.zero_grad();
+    engine.with_gathered({item.key()}, write);
+    EXPECT_TRUE(near(engine.state_dict()[item.key()], at::ones(item->sizes()), 0));
+    train(engine, *model, 1);
+  }
+}
+
 TEST(AWriteOnOneRank, IsForgottenOnceACheckpointIsLoaded) {
   for_each({}, [](const Mode& mode) {
     const TemporaryFolder folder = TemporaryFolder::shared();
