@@ -341,8 +341,18 @@ void Scheduling::follow_schedule(const config::Schedule& schedule, const Progres
     const Rate& rate = saved.rates[group];
     const double before = options.get_lr();
     const bool is_off = !is_same_rate(rates[group], before);
-    const bool follows = rate.scheduled.value_or(rate.rebased) || (rate.rebased && !chains);
+    const bool follows =
+        rate.scheduled.value_or(rate.rebased || !chains) || (rate.rebased && !chains);
     if (follows && (is_off || rate.rebased)) options.set_lr(rates[group]);
+    const auto range = config::named_range(schedule, scheduled_group(group, 0));
+    if (rate.rebased && range && groups_[group].ratio == 1 &&
+        !is_same_rate(range->peak, groups_[group].base) && !std::exchange(told, true)) {
+      log_(
+          LogLevel::warning,
+          c10::str("group ", group, " of ", title_, " peaks at ", range->peak, " whatever its new ",
+                   "rate, since the scheduler names that peak; change warmup_max_lr or ",
+                   "cycle_max_lr too"));
+    }
     if (!is_off || rate.rebased || told) continue;
     if (follows) {
       told = true;

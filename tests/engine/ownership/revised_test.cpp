@@ -101,6 +101,17 @@ TEST_F(ARevisedRun, GoesOnAtTheRateThatItsScheduleWouldHaveReached) {
   }
 }
 
+TEST_F(ARevisedRun, IsToldWhereANamedPeakOverridesItsNewRate) {
+  const std::string warmup = "scheduler={type: 'WarmupLR', params: {warmup_max_lr: 1e-3}}";
+  Engine first = start({warmup});
+  go_on(first, 1);
+  first.save_checkpoint(folder.path());
+  resume({warmup, "optimizer.params.lr=5e-4", "scheduler.params.warmup_max_lr=5e-4"});
+  EXPECT_THAT(log.text, Not(HasSubstr("whatever its new rate")));
+  resume({warmup, "optimizer.params.lr=5e-4"});
+  EXPECT_THAT(log.text, HasSubstr("peaks at 0.001 whatever its new rate"));
+}
+
 TEST_F(ARevisedRun, KeepsARateThatTheProgramWroteUnderASchedule) {
   for (const char* section : {"scheduler={type: 'ExponentialLR', params: {gamma: 0.5}}",
                               "scheduler={type: 'WarmupLR'}"}) {
