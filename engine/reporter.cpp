@@ -120,8 +120,9 @@ void Reporter::after_update(const LossSum& loss, int64_t samples) {
   monitors_.write(measurements);
 }
 
-void Reporter::after_load(const checkpoints::Lineage& checkpoint) {
-  monitors_.resume_from({core_.counters.global_samples, checkpoint.writer, checkpoint.number()});
+void Reporter::after_load(const checkpoints::Lineage& checkpoint, bool branches) {
+  monitors_.resume_from(
+      {core_.counters.global_samples, checkpoint.writer, checkpoint.number(), branches});
 }
 
 void Reporter::record(const std::string& name, double value) {

@@ -60,7 +60,7 @@ class Reporter {
 
   /// At a boundary, once the counters have moved. `loss` is that of all ranks.
   void after_update(const LossSum& loss, int64_t samples);
-  void after_load(const checkpoints::Lineage& checkpoint);
+  void after_load(const checkpoints::Lineage& checkpoint, bool branches);
   /// From any thread.
   void after_save_as_latest() { monitors_.note_save(); }
   void record(const std::string& name, double value);

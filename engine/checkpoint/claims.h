@@ -12,6 +12,9 @@ namespace tessera::checkpoints {
 /// later `latest`, it covers what that run saved on the side afterwards too, such as a "best".
 Lineage inheritance_of(const Manifest& loaded, const fs::path& folder);
 
+/// Whether the saved run has gone on to a later `latest`, so that a resume is a run beside it.
+bool is_branch_point(const Manifest& loaded, const fs::path& folder);
+
 struct Destination {
   fs::path root;
   std::string tag;
@@ -29,7 +32,7 @@ struct Claim {
 };
 
 /// A tag under which the run replaces nothing of another's. If the user's is none such, it throws
-/// `FileError`; the default one gets a number.
+/// `FileError` or renames what is there; the default one gets a number.
 Claim claim_tag(const Destination& to);
 
 }  // namespace tessera::checkpoints

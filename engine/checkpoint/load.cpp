@@ -371,7 +371,8 @@ std::optional<LoadReport> Engine::load_checkpoint(const std::filesystem::path& f
     // Rank 0 alone changes the folder and the monitors' files.
     if (options.load_module_only || engine.ranks.rank() != 0) return;
     engine.lineage.resume(checkpoints::inheritance_of(reader->parsed(), path));
-    engine.reporter.after_load(reader->parsed().lineage());
+    engine.reporter.after_load(reader->parsed().lineage(),
+                               checkpoints::is_branch_point(reader->parsed(), path));
   });
   return report;
 }

@@ -71,7 +71,8 @@ Journal::Contents Journal::read(const Origin& origin) const {
       known.push_back(std::move(stretch));
     }
   }
-  contents.superseded.insert({writer_, origin.saver});
+  contents.superseded.insert(writer_);
+  if (!origin.branches) contents.superseded.insert(origin.saver);
   return contents;
 }
 

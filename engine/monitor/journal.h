@@ -21,7 +21,8 @@ namespace tessera::monitor {
 struct Origin {
   int64_t samples = 0;
   std::string saver;
-  int64_t number = 0;  ///< Among that one's saves.
+  int64_t number = 0;     ///< Among that one's saves.
+  bool branches = false;  ///< That one has gone on to a later `latest`, so its points stay.
 };
 
 /// Rows of one writer, from `offset` up to the file's next stretch.

@@ -139,7 +139,31 @@ TEST_F(AFolderOfRuns, LetsAnInterruptedRunReplaceWhatItSavedAfterItsLatest) {
   rewrite(root / "global_step3/tessera-unfinished", "");
   for (int life = 0; life < 2; ++life) go_on(resume(), 1, {.tag = "best", .save_latest = false});
   go_on(resume(), 2, {.keep_last = 1});
-  EXPECT_THAT(names_in(root), ElementsAre("best", "global_step3", "latest"));
+  // The second life cannot tell the first from a sibling.
+  EXPECT_THAT(names_in(root), ElementsAre("best", "best.2", "global_step3", "latest"));
+}
+
+TEST_F(AFolderOfRuns, KeepsTheSideSavesOfTwoRunsThatResumedFromOneCheckpoint) {
+  go_on(start(), 1);
+  for (const int steps : {1, 2}) {
+    Engine sibling = resume();
+    go_on(sibling, steps, {.save_latest = false});
+    sibling.save_checkpoint(root, {.tag = "result", .save_latest = false});
+  }
+  EXPECT_THAT(names_in(root), ElementsAre("global_step1", "global_step2", "global_step2.2",
+                                          "global_step3", "latest", "result", "result.2"));
+  EXPECT_EQ(weight_in("result.2"), -1);
+  EXPECT_EQ(weight_in("result"), -2);
+}
+
+TEST_F(AFolderOfRuns, LetsALoopOfLastAndBestGoOnFromItsLast) {
+  for (int life = 0; life < 3; ++life) {
+    Engine engine = life == 0 ? start() : resume("last");
+    go_on(engine, 1, {.tag = "last"});
+    engine.save_checkpoint(root, {.tag = "best"});
+  }
+  EXPECT_THAT(names_in(root), ElementsAre("best", "last", "latest"));
+  EXPECT_EQ(weight_in("best"), -2);
 }
 
 TEST_F(AFolderOfRuns, WithoutLineagesGivesAResumedRunThoseThatLeadUpToIt) {

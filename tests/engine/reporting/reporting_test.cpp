@@ -144,6 +144,24 @@ TEST(Monitors, OfAResumedRunKeepTheRowsAndTheTraceOfAnotherInTheSameFiles) {
   }
 }
 
+TEST(Monitors, OfARunThatBranchesOffKeepTheRowsOfTheRunThatWentOn) {
+  const TemporaryFolder folder = TemporaryFolder::shared();
+  for (const int run : {1, 2}) {
+    const auto model = probe();
+    Engine engine = Mode{}.engine(
+        model, {"csv_monitor.enabled=true", "csv_monitor.output_path=" + folder.path().string()});
+    if (run == 2) engine.load_checkpoint(folder.path() / "saves", {.tag = "global_step1"});
+    while (engine.global_steps() < 3) {
+      feed(engine, *model, run);
+      engine.save_checkpoint(folder.path() / "saves");
+    }
+  }
+  std::ifstream rows(folder.path() / "DeepSpeedJobName/Train_Samples_train_loss.csv");
+  std::string losses;
+  for (std::string row; std::getline(rows, row);) losses += row.substr(row.find(',') + 1) + ' ';
+  EXPECT_EQ(losses, "train_loss 1 1 1 2 2 ");
+}
+
 TEST(Log, HasOnlyTheOwnershipLineUnlessTheConfigAsks) {
   const auto printed = [](const std::vector<std::string>& settings, const LogSink& sink) {
     ::testing::internal::CaptureStdout();
