@@ -3,7 +3,8 @@ tessera_target(bench_gpu_kernels PROGRAM PCH torch SOURCES bench_gpu_kernels.cpp
 
 find_package(Python3 3.10 COMPONENTS Interpreter)
 if(Python3_FOUND)
-  add_test(NAME bundle_test COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/bundle_test.py")
+  add_test(NAME bundle_test
+           COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/bundle_test.py")
   set_tests_properties(bundle_test PROPERTIES TIMEOUT 120
                        ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/benchmarks/peers")
 endif()
@@ -22,7 +23,8 @@ list(JOIN _programs "" _lines)
 file(GENERATE OUTPUT "${_list}" CONTENT "${_lines}")
 
 if(TARGET cuda_mock)
-  add_test(NAME mock_bundle COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/rehearse.sh" "${PROJECT_BINARY_DIR}"
-                                    "${LibTorch_LIBRARY_DIR}")
+  add_test(NAME mock_bundle
+           COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/rehearse.sh" "${PROJECT_BINARY_DIR}"
+                   "${LibTorch_LIBRARY_DIR}")
   set_tests_properties(mock_bundle PROPERTIES TIMEOUT 1200 SKIP_RETURN_CODE 77)
 endif()

@@ -22,7 +22,7 @@ install -m 644 -t "$bundle/checks" "$here"/*.py
 install -m 644 -t "$bundle/peers" "$here"/../benchmarks/peers/*.{py,json}
 rm "$bundle"/*/*_test.py "$bundle/peers/main.py"
 install "$here/run.sh" "$bundle/run"
-git -C "$here" describe --always --dirty >"$bundle/commit" 2>/dev/null || echo unknown >"$bundle/commit"
+(git -C "$here" describe --always --dirty 2>/dev/null || echo unknown) >"$bundle/commit"
 
 mib=$(du -sm --apparent-size "$bundle" | cut -f1)
 if ((mib >= 50)); then echo "bundle: it takes $mib MiB, and must stay under 50" >&2 && exit 1; fi
