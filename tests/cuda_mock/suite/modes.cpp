@@ -29,10 +29,12 @@ void run_phases(const std::string& mode, const Config& config,
   Learner first(config);
   first.train(3);  // Until the order of collectives is known.
   phase("step", [&] { first.train(1); });
-  phase("evaluation", [&] {
+  const auto evaluate = [&] {
     const torch::NoGradGuard no_grad;
     first.loss();
-  });
+  };
+  evaluate();  // The first one is audited for writes.
+  phase("evaluation", evaluate);
   phase("save", [&] { first.engine.save_checkpoint(folder); });
 
   Learner second(config);
