@@ -28,6 +28,7 @@ cudaError_t launch(const void* kernel, dim3 grid, dim3 block, size_t shared, cud
       grid.z > 65535 || threads == 0 || threads > 1024 || shared > 232448) {
     return refuse("cudaLaunchKernel", "bad grid or block", cudaErrorInvalidConfiguration);
   }
+  if (physical_device(current_device) < 0) return last_error = cudaErrorNoDevice;
   if (device_of(stream) != current_device) {
     return refuse("cudaLaunchKernel", "another device's stream", cudaErrorInvalidResourceHandle);
   }
