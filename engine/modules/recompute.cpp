@@ -130,6 +130,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     const at::AutoGradMode with_grad(true);
     const auto finish =
         c10::make_scope_exit([outer = std::exchange(recomputing, true)] { recomputing = outer; });
+    // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): a scope exit there takes it back.
     keeping_running_statistics([&] { rerun_(inputs); });
     require_same_work(next == slots_.size());
   }

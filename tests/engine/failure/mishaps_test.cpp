@@ -37,7 +37,8 @@ void limit_files_to(rlim_t bytes) {
   setrlimit(RLIMIT_FSIZE, &limit);
 }
 
-struct HookedAdamW : torch::optim::AdamW {
+/// It is spread, so that every rank steps it.
+struct HookedAdamW : torch::optim::AdamW, PerTensorOptimizer {
   HookedAdamW(const Groups& groups, std::function<void()> hook)
       : AdamW(groups, gentle_adamw()), before_step(std::move(hook)) {}
   at::Tensor step(LossClosure closure) override {

@@ -188,6 +188,7 @@ TEST(AResumedRun, TakesANewRateAndDecayAsPlainLibTorchDoesAndKeepsThem) {
       arguments.output = folder.path();
       arguments.resume = true;
       arguments.micro_batch_size = 2;
+      arguments.gradient_clipping = 0;  // As in the oracle.
       arguments.steps = ++steps;
       Lesson lesson(data.inputs.size(0));
       SgdTrainer trainer(lesson.model, arguments, lesson.options());
