@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "tests/cuda_mock/mock.h"
+#include "tests/cuda_mock/stubs.h"
 
 namespace {
 
@@ -26,8 +27,6 @@ struct Rnn {
   int type, inputs, hidden, layers;
 };
 
-char handle;
-
 int ran(const char* name) {
   const mock::Lock lock;
   mock::count(name);
@@ -38,9 +37,9 @@ int ran(const char* name) {
 
 extern "C" {
 
-int cudnnCreate(void** made) { return *made = &handle, 0; }
-int cudnnCreateDropoutDescriptor(void** made) { return *made = &handle, 0; }
-int cudnnCreateRNNDataDescriptor(void** made) { return *made = &handle, 0; }
+int cudnnCreate(void** made) { return *made = &mock::handle, 0; }
+int cudnnCreateDropoutDescriptor(void** made) { return *made = &mock::handle, 0; }
+int cudnnCreateRNNDataDescriptor(void** made) { return *made = &mock::handle, 0; }
 int cudnnCreateRNNDescriptor(Rnn** made) { return *made = new Rnn, 0; }
 int cudnnCreateTensorDescriptor(Tensor** made) { return *made = new Tensor, 0; }
 int cudnnDestroyDropoutDescriptor() { return 0; }
