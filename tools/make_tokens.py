@@ -14,7 +14,6 @@ import argparse
 import codecs
 import contextlib
 import gzip
-import io
 import json
 import os
 import re
@@ -24,11 +23,10 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 MAGIC = b"\x89TOKENS\n"
 HEADER = struct.Struct("<8sIIQ")  # The magic, the version, the vocabulary and the count.
-GZIP_MAGIC = b"\x1f\x8b"
 MASK = 1 << 31
 USUAL_PADDING = 1024  # What TokenFile::require_vocab allows.
 
@@ -230,25 +228,10 @@ class Encoder:
         )
 
 
-@contextlib.contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
-    with path.open("rb") as file:
-        is_packed = path.suffix == ".gz" or file.peek(2).startswith(GZIP_MAGIC)
-        raw = cast(io.BufferedReader, gzip.open(file)) if is_packed else file  # noqa: SIM115
-        yield decoded(raw, encoding)
-
-
-def decoded(raw: io.BufferedReader, encoding: str | None) -> IO[str]:
-    start = raw.peek(4)
-    if start.startswith(b"version https://git-lfs"):
-        raise Refusal("it is a Git LFS pointer; fetch its content with `git lfs pull`")
-    if start.startswith(codecs.BOM_UTF8):
-        encoding = "utf-8-sig"
-    elif start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = encoding or "utf-32"
-    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = encoding or "utf-16"
-    return io.TextIOWrapper(raw, encoding=encoding or "utf-8")
+def open_text(path: Path, encoding: str) -> IO[str]:
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path, "rt", encoding=encoding)
+    return path.open(encoding=encoding)
 
 
 def chunks_of(read: Callable[[int], str], size: int) -> Iterator[str]:
@@ -304,9 +287,14 @@ def all_entries(encoder: Encoder, options: argparse.Namespace) -> Iterator[list[
         try:
             yield from entries_of(path, encoder, options)
         except UnicodeDecodeError as error:
+            near = error.object[max(error.start - 20, 0) : error.end + 20]
             raise Refusal(
-                f"{path} is not {error.encoding} text; name its encoding, as in --encoding cp1252"
+                f"{path} is not {error.encoding} text near {near!r}; save it as UTF-8, or name its "
+                "encoding, as in --encoding utf-16 or --encoding cp1252; if it is gzipped, end its "
+                "name in .gz"
             ) from error
+        except UnicodeError as error:
+            raise Refusal(f"{path}: {error}; name the byte order, as in utf-16-le") from error
         except (Refusal, EOFError, gzip.BadGzipFile, zlib.error, RecursionError) as error:
             raise Refusal(f"{path}: {error}") from error
 
@@ -386,7 +374,7 @@ def encoding_name(name: str) -> str:
         "a".encode(name)
     except LookupError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
-    return name
+    return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
 
 
 def main() -> int:
@@ -398,7 +386,7 @@ def main() -> int:
     add("--model", required=True, help="the model's folder, or its name on the hub")
     add("--output", required=True, type=Path, help="the token file to write")
     add("--format", choices=("text", "json"), help="by default json for .json, .jsonl and .ndjson")
-    add("--encoding", type=encoding_name, help="by default UTF-8, or what a byte-order mark says")
+    add("--encoding", type=encoding_name, default="utf-8", help="of the inputs; by default UTF-8")
     add("--train-on-prompts", action="store_true", help="mask no prompt from the loss")
     options = parser.parse_args()
     try:

@@ -88,12 +88,11 @@ class MakeTokens(unittest.TestCase):
             windows = text.replace("\n", "\r\n")
             for form in (
                 (name, windows.encode("utf-8-sig")),
-                (name, windows.encode("utf-16")),
-                (name, windows.encode("utf-32")),
+                (name, windows.encode("utf-8-sig"), "--encoding", "UTF8"),
+                (name, windows.encode("utf-16"), "--encoding", "utf-16"),
                 (name, windows.encode("cp1252"), "--encoding", "cp1252"),
                 (name + ".gz", gzip.compress(text.encode())),
                 (name + ".GZ", gzip.compress(text.encode())),
-                (name, gzip.compress(text.encode())),
             ):
                 with self.subTest(form):
                     self.assertEqual(self.tokens(*form), expected)
@@ -139,11 +138,12 @@ class MakeTokens(unittest.TestCase):
         older = self.tokens("a.txt", TEXT)
         for name, content, message in (
             ("a.txt", TEXT.encode("cp1252"), "--encoding"),
+            ("a.txt", TEXT.encode("utf-16"), "--encoding utf-16"),
             ("a.txt", "plain".encode("utf-16-le"), "UTF-16"),
             ("a.txt", "", "nothing to learn"),
             ("a.csv", "prompt,completion", "JSON lines"),
             ("a.txt.gz", "plain", "gzip"),
-            ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+            ("a.txt", gzip.compress(b"plain"), "end its name in .gz"),
             ("a.jsonl", '{"text": ' + "[" * 100_000, "line 1"),
             ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2"),
             ("a.jsonl", '{"text": "a"}\n{"question": "a"}', "line 2: the record has ['question']"),
