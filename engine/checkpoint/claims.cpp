@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/files/mistaken_kind.h"
+#include "engine/files/deepspeed.h"
 
 namespace tessera::checkpoints {
 namespace {

@@ -4,7 +4,8 @@
 #include <charconv>
 #include <cstring>
 
-#include "engine/files/mistaken_kind.h"
+#include "engine/files/deepspeed.h"
+#include "engine/files/text.h"
 #include "tessera/error.h"
 
 namespace tessera::checkpoints {
@@ -65,8 +66,8 @@ std::optional<std::string> read_latest(const fs::path& root) {
   if (is_missing(root / kLatest)) return {};
   require_inside(root, root / kLatest);
   const files::InputFile file(root / kLatest);
-  std::string tag =
-      file.size() <= kLongestLatest ? file.read_clean_text() : file.read_text(0, kLongestLatest);
+  // A tag is a folder's name, which need not be UTF-8.
+  std::string tag = files::clean_text(file.read_text(0, std::min(file.size(), kLongestLatest)));
   // A shell completes a folder's name with a slash.
   tag.erase(tag.find_last_not_of(" \t\n/") + 1);
   tag.erase(0, tag.find_first_not_of(" \t\n"));

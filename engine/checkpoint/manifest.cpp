@@ -5,8 +5,8 @@
 #include <numeric>
 #include <utility>
 
+#include "engine/files/deepspeed.h"
 #include "engine/files/json_file.h"
-#include "engine/files/mistaken_kind.h"
 #include "engine/files/safetensors.h"
 
 namespace tessera::checkpoints {

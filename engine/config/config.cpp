@@ -1,10 +1,12 @@
 #include "tessera/config.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <cmath>
+#include <fstream>
 #include <span>
+#include <system_error>
 
-#include "engine/config/encoding.h"
 #include "engine/config/hjson.h"
 #include "engine/config/key.h"
 #include "engine/config/spellings.h"
@@ -14,6 +16,23 @@
 namespace tessera {
 namespace config {
 namespace {
+
+/// All of a file or a pipe, or one byte more than a config may have.
+std::string read_bytes(const std::filesystem::path& path) {
+  const std::string refusal = path.string() + ": cannot read the config: ";
+  std::string bytes(kMaxBytes + 1, '\0');
+  std::ifstream file(path, std::ios::binary);
+  if (!file.read(bytes.data(), std::ssize(bytes)) && !file.eof()) {
+    throw ConfigError(refusal + std::generic_category().message(errno));
+  }
+  bytes.resize(file.gcount());
+  // Ranks that find a pipe drained must not go on with an empty config.
+  if (std::error_code ignored; bytes.empty() && std::filesystem::is_fifo(path, ignored)) {
+    throw ConfigError(refusal +
+                      "it is a pipe that is empty, or that another process has read; name a file");
+  }
+  return bytes;
+}
 
 std::vector<std::string> split_path(std::string_view path) {
   std::vector<std::string> steps(1);

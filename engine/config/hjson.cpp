@@ -6,7 +6,6 @@
 #include <map>
 #include <utility>
 
-#include "engine/config/encoding.h"
 #include "engine/files/text.h"
 #include "tessera/error.h"
 
@@ -109,8 +108,8 @@ class Parser {
     const Origin start = here_;
     Node node = at("{")            ? container(Node::object(), "}")
                 : at("[")          ? container(Node::list(), "]")
-                : at("'''")        ? Node{checked(multiline_string())}
-                : at_one_of("\"'") ? Node{checked(quoted_string())}
+                : at("'''")        ? Node{multiline_string()}
+                : at_one_of("\"'") ? Node{quoted_string()}
                                    : bare_value();
     node.origin = start;
     return node;
@@ -156,8 +155,8 @@ class Parser {
   std::string key() {
     refuse_curly_quote();
     if (at_one_of(kPunctuation)) fail("expected a key, but found " + upcoming());
-    std::string name = checked(
-        at_one_of("\"'") ? quoted_string() : std::string(take(rest_.find_first_of("{}[],: \t\n"))));
+    std::string name =
+        at_one_of("\"'") ? quoted_string() : std::string(take(rest_.find_first_of("{}[],: \t\n")));
     const Origin start = here_;
     skip_space();
     if (!skip(":")) {
@@ -180,7 +179,7 @@ class Parser {
       take(word.size());
       return *std::move(node);
     }
-    Node text{checked(std::string(trim(line())))};
+    Node text{std::string(trim(line()))};
     if (!swallowed_ && line().find_first_of("{}[]") != std::string_view::npos) {
       swallowed_ = locate(here_, path_,
                           "a string without quotes runs to the end of its line, so this one is " +
@@ -250,11 +249,6 @@ class Parser {
     return text;
   }
 
-  std::string checked(std::string text) {
-    if (!files::is_utf8(text)) fail("this text is not UTF-8; save the config as UTF-8");
-    return text;
-  }
-
   static constexpr std::string_view kEscapes = "\"'\\/bfnrt";
   static constexpr std::string_view kEscaped = "\"'\\/\b\f\n\r\t";
 
@@ -278,16 +272,22 @@ Node parse_document(std::string_view bytes, const Origin& source) {
                              "a config may have at most " + std::to_string(kMaxBytes >> 20) +
                                  " MiB; is this the right file?"));
   }
-  return Parser(decode(bytes, source), {source.file, 1}, "").document();
+  const std::string text = files::clean_text(std::string(bytes));
+  if (const auto cause = files::why_not_text(text)) {
+    throw ConfigError(
+        locate(source, "", "the config " + *cause + "; " + std::string(files::kSaveAsUtf8)));
+  }
+  return Parser(text, {source.file, 1}, "").document();
 }
 
 Node parse_saved(std::string_view text) { return Parser(text, {}, "", SIZE_MAX).document(); }
 
 Node parse_argument(std::string_view text, std::string_view path) {
   text = trim(text);
-  if (!text.empty() && one_of(text[0], "{[\"'")) return Parser(text, {}, path).whole_value();
-  if (!files::is_utf8(text))
+  if (!files::is_utf8(text)) {
     throw ConfigError(locate({}, path, "cannot be set to text that is not UTF-8"));
+  }
+  if (!text.empty() && one_of(text[0], "{[\"'")) return Parser(text, {}, path).whole_value();
   return literal(text).value_or(Node{std::string(text)});
 }
 

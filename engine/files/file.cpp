@@ -129,11 +129,9 @@ std::string InputFile::read_text(int64_t offset, int64_t bytes) const {
 }
 
 std::string InputFile::read_clean_text() const {
-  try {
-    return clean_text(read_text(0, size_));
-  } catch (const EncodingFlaw& flaw) {
-    refuse_file(path_, flaw.what(), kSaveAsUtf8);
-  }
+  std::string text = clean_text(read_text(0, size_));
+  if (const auto cause = why_not_text(text)) refuse_file(path_, *cause, kSaveAsUtf8);
+  return text;
 }
 
 bool InputFile::starts_with(std::string_view bytes) const {

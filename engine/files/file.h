@@ -57,7 +57,7 @@ class InputFile {
 
   void read(int64_t offset, std::span<std::byte> into) const;
   std::string read_text(int64_t offset, int64_t bytes) const;
-  /// All of it, through `clean_text`.
+  /// All of it, through `clean_text`. Throws FileError unless it is UTF-8 text.
   std::string read_clean_text() const;
   bool starts_with(std::string_view bytes) const;
 

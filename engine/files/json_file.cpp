@@ -5,8 +5,6 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/files/mistaken_kind.h"
-
 namespace tessera::files {
 namespace {
 
@@ -35,7 +33,8 @@ class JsonInspector final : public nlohmann::json::json_sax_t {
 
   bool parse_error(size_t, const std::string&, const nlohmann::json::exception& error) override {
     const std::string_view message = error.what();
-    refuse("has invalid JSON: " + excerpt(message.substr(message.find(' ') + 1)));
+    refuse_file(path_, "has invalid JSON: " + excerpt(message.substr(message.find(' ') + 1)),
+                std::string(kGetAgain) + ", with `git lfs pull` if it is a Git LFS pointer");
   }
 
  private:
@@ -69,7 +68,6 @@ class JsonInspector final : public nlohmann::json::json_sax_t {
 }  // namespace
 
 std::string read_json_text(const InputFile& file) {
-  refuse_mistaken_kind(file);
   if (file.size() > kMaxJsonBytes) {
     refuse_file(file.path(),
                 "has more than the limit of " + std::to_string(kMaxJsonBytes) + " bytes of JSON",
@@ -81,8 +79,7 @@ std::string read_json_text(const InputFile& file) {
 nlohmann::json parse_json_object(const std::filesystem::path& path, const std::string& text) {
   // The parser would take a zero byte for the end of the text.
   if (text.find('\0') != std::string::npos) {
-    refuse_file(path, "has a zero byte in its JSON, so it is damaged, or UTF-16 without a mark",
-                kGetAgain);
+    refuse_file(path, "has a zero byte in its JSON", kGetAgain);
   }
   JsonInspector inspector(path);
   nlohmann::json::sax_parse(text, &inspector);

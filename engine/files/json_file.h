@@ -13,8 +13,7 @@ inline constexpr int64_t kMaxJsonBytes = 100'000'000;  ///< The safetensors form
 inline constexpr int64_t kMaxJsonValues = 10'000'000;
 inline constexpr int64_t kMaxJsonDepth = 32;
 
-/// The clean text of a file that should hold JSON. Throws FileError past the limit above, and for a
-/// file of a mistaken kind.
+/// The clean text of a file that should hold JSON. Throws FileError past the limit above.
 std::string read_json_text(const InputFile& file);
 
 /// Parses one JSON object from the file at `path`. Throws FileError for anything else, for a

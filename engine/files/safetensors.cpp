@@ -11,8 +11,8 @@
 #include <tuple>
 #include <utility>
 
+#include "engine/files/deepspeed.h"
 #include "engine/files/json_file.h"
-#include "engine/files/mistaken_kind.h"
 #include "tessera/error.h"
 
 namespace tessera::files {
@@ -120,6 +120,7 @@ void place_tensors(std::vector<TensorInfo>& tensors, int64_t data_start, const I
 }
 
 int64_t read_header_length(const InputFile& file) {
+  constexpr int64_t kShownBytes = 32;
   uint64_t length = 0;
   const bool has_header = file.size() > kLengthBytes;
   if (has_header) file.read(0, std::as_writable_bytes(std::span(&length, 1)));
@@ -127,17 +128,19 @@ int64_t read_header_length(const InputFile& file) {
   if (within_limit && std::cmp_less_equal(length, file.size() - kLengthBytes)) {
     return static_cast<int64_t>(length);
   }
-  // A real header's length can start with the same bytes as a pickle.
-  if (!within_limit || file.read_text(kLengthBytes, 1) != "{") refuse_mistaken_kind(file);
+  refuse_deepspeed(file.path());
   if (within_limit || !has_header) {
     refuse_file(file.path(),
                 "is truncated: its " + std::to_string(file.size()) + " bytes end inside the header",
                 kGetAgain);
   }
   refuse_file(file.path(),
-              "is not a safetensors file: its header would exceed the limit of " +
-                  std::to_string(kMaxJsonBytes) + " bytes",
-              "check that it is the file you meant");
+              "is not a safetensors file: it starts with " +
+                  excerpt(file.read_text(0, std::min(file.size(), kShownBytes))) +
+                  ", so its header would exceed the limit of " + std::to_string(kMaxJsonBytes) +
+                  " bytes",
+              "if it is a Git LFS pointer, run `git lfs pull`; if it is a pickle, as torch.save "
+              "writes, convert it with Python's safetensors.torch.save_file");
 }
 
 // Gives the tensors their sizes, and their offsets from the start of the data.

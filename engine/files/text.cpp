@@ -1,28 +1,24 @@
 #include "engine/files/text.h"
 
+#include <algorithm>
+#include <boost/locale/encoding_utf.hpp>
 #include <boost/locale/utf.hpp>
 #include <cstdint>
 #include <iterator>
-#include <utility>
 
 namespace tessera::files {
 namespace {
 
-using namespace std::string_view_literals;
+namespace conv = boost::locale::conv;
 using boost::locale::utf::is_valid_codepoint;
 using Utf8 = boost::locale::utf::utf_traits<char>;
-using Utf16 = boost::locale::utf::utf_traits<char16_t>;
 
-std::string decode_marked_utf16(std::string_view bytes) {
-  const size_t high = bytes.starts_with(kUtf16BigMark) ? 0 : 1;
-  std::u16string units(bytes.size() / 2, 0);
-  for (size_t i = 0; i < units.size(); ++i) {
-    units[i] = static_cast<uint8_t>(bytes[2 * i + high]) << 8 |
-               static_cast<uint8_t>(bytes[2 * i + 1 - high]);
+size_t valid_utf8_bytes(std::string_view text) {
+  for (auto at = text.begin(); at != text.end();) {
+    const size_t valid = at - text.begin();
+    if (!is_valid_codepoint(Utf8::decode(at, text.end()))) return valid;
   }
-  std::optional<std::string> text = utf16_to_utf8(units);
-  if (!text || bytes.size() % 2 != 0) throw EncodingFlaw("is damaged UTF-16 text");
-  return *std::move(text);
+  return text.size();
 }
 
 void unify_line_ends(std::string& text) {
@@ -38,33 +34,28 @@ void unify_line_ends(std::string& text) {
 }  // namespace
 
 std::string clean_text(std::string bytes) {
-  if (bytes.starts_with("\xff\xfe\0\0"sv) || bytes.starts_with("\0\0\xfe\xff"sv)) {
-    throw EncodingFlaw("is UTF-32 text");
-  }
-  if (bytes.starts_with(kUtf16LittleMark) || bytes.starts_with(kUtf16BigMark)) {
-    bytes = decode_marked_utf16(bytes);
-  }
   if (bytes.starts_with(kUtf8Mark)) bytes.erase(0, kUtf8Mark.size());
   if (bytes.find('\r') != std::string::npos) unify_line_ends(bytes);
   return bytes;
 }
 
-std::optional<std::string> utf16_to_utf8(std::u16string_view units) {
-  std::string text;
-  for (auto at = units.begin(); at != units.end();) {
-    const auto code = Utf16::decode(at, units.end());
-    if (!is_valid_codepoint(code)) return std::nullopt;
-    Utf8::encode(code, std::back_inserter(text));
-  }
-  return text;
+std::optional<std::string> why_not_text(std::string_view bytes) {
+  // Zero bytes are valid UTF-8, and all that sets UTF-16 without a mark apart from it.
+  const size_t valid = valid_utf8_bytes(bytes.substr(0, bytes.find('\0')));
+  if (valid == bytes.size()) return std::nullopt;
+  const auto line = 1 + std::ranges::count(bytes.substr(0, valid), '\n');
+  return "is not UTF-8 text: line " + std::to_string(line) + " has the byte " +
+         std::to_string(static_cast<uint8_t>(bytes[valid])) +
+         ", so it may be UTF-16, Latin-1, or a compressed or binary file";
 }
 
-bool is_utf8(std::string_view text) {
-  for (auto at = text.begin(); at != text.end();) {
-    if (!is_valid_codepoint(Utf8::decode(at, text.end()))) return false;
-  }
-  return true;
+std::optional<std::string> utf16_to_utf8(std::u16string_view units) try {
+  return conv::utf_to_utf<char>(units.data(), units.data() + units.size(), conv::stop);
+} catch (const conv::conversion_error&) {
+  return std::nullopt;
 }
+
+bool is_utf8(std::string_view text) { return valid_utf8_bytes(text) == text.size(); }
 
 std::string shortened(std::string_view text, size_t most_bytes) {
   std::string shown;

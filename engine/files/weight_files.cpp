@@ -4,8 +4,8 @@
 #include <climits>
 #include <system_error>
 
+#include "engine/files/deepspeed.h"
 #include "engine/files/json_file.h"
-#include "engine/files/mistaken_kind.h"
 
 namespace tessera::files {
 namespace {

@@ -47,7 +47,7 @@ class TESSERA_API Config {
   /// The empty object.
   Config();
 
-  /// Reads JSON or Hjson, in UTF-8 or UTF-16.
+  /// Reads JSON or Hjson, in UTF-8.
   static Config from_file(const std::filesystem::path& path);
   static Config from_string(std::string_view text);
   /// Takes anything whose `dump()` returns JSON text. `nlohmann::json` dumps NaN as null: unset.

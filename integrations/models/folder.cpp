@@ -6,7 +6,7 @@
 #include <string_view>
 #include <system_error>
 
-#include "engine/files/mistaken_kind.h"
+#include "engine/files/deepspeed.h"
 #include "integrations/models/same_values.h"
 #include "tessera/error.h"
 
@@ -39,12 +39,6 @@ bool is_present(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
-void refuse_lfs_pointer(const fs::path& path) {
-  if (std::error_code ignored; !fs::is_regular_file(path, ignored)) return;
-  if (!files::is_lfs_pointer(files::InputFile(path))) return;
-  refuse_folder(path, "is a Git LFS pointer", files::kPullLfs);
-}
-
 void require_model_folder(const fs::path& folder) {
   std::error_code ignored;
   if (!fs::exists(folder, ignored)) {
@@ -75,7 +69,6 @@ void require_model_folder(const fs::path& folder) {
 
 ModelConfig read_model_config(const fs::path& folder) {
   require_model_folder(folder);
-  refuse_lfs_pointer(folder / "config.json");
   try {
     return ModelConfig(Config::from_file(folder / "config.json"));
   } catch (const ConfigError& error) {
@@ -115,18 +108,6 @@ fs::path find_weights(const fs::path& folder, const std::string& named) {
                   "transformers.AutoModelForCausalLM.from_pretrained(OLD).save_pretrained(NEW)");
   }
   refuse_folder(folder, "has no model.safetensors", "download the weights too");
-}
-
-std::shared_ptr<const files::WeightFiles> open_weights(const fs::path& folder,
-                                                       const std::string& named) {
-  try {
-    return std::make_shared<const files::WeightFiles>(find_weights(folder, named));
-  } catch (const FileError&) {
-    for (const fs::path& entry : files::entries_of(folder)) {
-      if (entry.extension() == ".safetensors") refuse_lfs_pointer(entry);
-    }
-    throw;
-  }
 }
 
 std::string shape_text(const std::vector<int64_t>& sizes) {
@@ -190,7 +171,8 @@ std::map<std::string, std::string> match_weights(const fs::path& folder, const W
 ModelFolder::ModelFolder(const fs::path& folder)
     : config(read_model_config(folder)),
       path(fs::absolute(folder)),
-      weights(open_weights(folder, config.weights_name())),
+      weights(
+          std::make_shared<const files::WeightFiles>(find_weights(folder, config.weights_name()))),
       stored_names(match_weights(folder, layout_of(config.spec()), *weights)) {
   for (const char* name : kCompanions) {
     if (!is_present(folder / name)) continue;

@@ -80,13 +80,8 @@ TEST(Syntax, StopsListingDuplicateKeysAfterAHundred) {
   EXPECT_THAT(error, HasSubstr("line 101: a: keys are repeated too often"));
 }
 
-TEST(Encoding, MarksAndUtf16ReadLikeUtf8) {
-  const Json expected = {{"a", "é😀"}};
-  EXPECT_EQ(read_back("\xEF\xBB\xBF{\"a\": \"é😀\"}"), expected);
-  for (const bool big_endian : {false, true}) {
-    EXPECT_EQ(read_back(utf16_bytes(u"\uFEFF{\"a\": \"é😀\"}\r\n", big_endian)), expected);
-    EXPECT_EQ(read_back(utf16_bytes(u"{\"a\": \"é😀\"}", big_endian)), expected);
-  }
+TEST(Encoding, AMarkChangesNothing) {
+  EXPECT_EQ(read_back("\xEF\xBB\xBF{\"a\": \"é😀\"}"), (Json{{"a", "é😀"}}));
 }
 
 TEST(Encoding, EveryLineEndCountsOneLine) {
@@ -96,14 +91,15 @@ TEST(Encoding, EveryLineEndCountsOneLine) {
   }
 }
 
-TEST(Encoding, OtherEncodingsPassOnlyInComments) {
-  EXPECT_EQ(read_back("# caf\xE9\na: 1"), (Json{{"a", 1}}));
+TEST(Encoding, OtherThanUtf8IsRefusedWithItsPlaceAndTheRemedy) {
   for (const std::string bad : {"caf\xE9", "\xC0\x80", "\xED\xA0\x80", "\xF4\x90\x80\x80"}) {
-    EXPECT_THAT(syntax_error("a: \"" + bad + '"'), HasSubstr("line 1: a: this text is not UTF-8"));
+    EXPECT_THAT(syntax_error("a: 1\r\n# " + bad), HasSubstr("is not UTF-8 text: line 2 has"));
   }
-  EXPECT_THAT(syntax_error("\xFF\xFE\0\0{\0\0\0"s), HasSubstr("UTF-32"));
-  EXPECT_THAT(syntax_error("\xFF\xFE{\0}"s), HasSubstr("damaged"));
-  EXPECT_THAT(syntax_error("a: 1\0"s), HasSubstr("zero bytes"));
+  for (const std::string& bad : {utf16_bytes(u"\uFEFFa: 1"), utf16_bytes(u"a: 1"), "a: 1\0"s}) {
+    EXPECT_THAT(syntax_error(bad), HasSubstr("may be UTF-16"));
+    EXPECT_THAT(syntax_error(bad), HasSubstr("save it as plain text in UTF-8"));
+  }
+  EXPECT_THAT(error_of([] { Config().assign("a=[\"\xE9\"]"); }), HasSubstr("not UTF-8"));
 }
 
 TEST(Encoding, EveryFormOfAConfigResolvesAsTheCleanOne) {
@@ -116,8 +112,6 @@ TEST(Encoding, EveryFormOfAConfigResolvesAsTheCleanOne) {
       "{\"train_batch_size\": \"8\",\r\n\"bf16\": {\"enabled\": \"True\"},\r\n\"optimizer\": "
       R"({"type": "Adam", "params": {"lr": "0.001", "betas": ["0.5", "0.75"]}}})";
   EXPECT_EQ(resolved_json("\xEF\xBB\xBF" + typed), clean);
-  EXPECT_EQ(resolved_json("\xFF\xFE" + utf16_bytes(std::u16string(typed.begin(), typed.end()))),
-            clean);
   // The last word of a line in a script that was saved on Windows.
   EXPECT_EQ(Config().assign("a=1\r").get<int>("a"), 1);
 }

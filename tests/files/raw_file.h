@@ -15,11 +15,11 @@ inline std::string raw_safetensors(std::string_view header, std::string_view dat
   return bytes.append(header).append(data);
 }
 
-inline std::string utf16_bytes(std::u16string_view text, bool big_endian = false) {
+inline std::string utf16_bytes(std::u16string_view text) {
   std::string bytes;
   for (const char16_t unit : text) {
-    bytes += static_cast<char>(big_endian ? unit >> 8 : unit);
-    bytes += static_cast<char>(big_endian ? unit : unit >> 8);
+    bytes += static_cast<char>(unit);
+    bytes += static_cast<char>(unit >> 8);
   }
   return bytes;
 }

@@ -70,12 +70,6 @@ TEST_F(Reader, AcceptsWhatOtherWritersProduce) {
       2);
 }
 
-TEST_F(Reader, DoesNotTakeAHeaderLengthForAPickle) {
-  const std::string file = raw_safetensors("{}" + std::string(0x0280 - 2, ' '));
-  EXPECT_TRUE(open(file).tensors().empty());
-  expect_refused(file.substr(0, 100), "truncated");
-}
-
 TEST_F(Reader, RefusesAFileCutAtAnyByteOrExtended) {
   const std::string file = raw_safetensors(kSampleHeader, kSampleData);
   for (size_t size = 0; size < file.size(); ++size)
@@ -91,13 +85,17 @@ TEST_F(Reader, NoticesAFileCutAfterOpening) {
               HasSubstr("truncated"));
 }
 
-TEST_F(Reader, SaysWhatAMistakenFileIs) {
-  expect_refused("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
-                 "git lfs pull");
+TEST_F(Reader, ShowsHowAnotherKindOfFileStartsAndNamesTheLikelyRemedies) {
+  for (const char* words : {"not a safetensors file", "'version https://git-lfs", "git lfs pull"}) {
+    expect_refused("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", words);
+  }
   expect_refused("PK\x03\x04........archive/data.pkl", "torch.save");
-  expect_refused("\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a", "pickle");
-  expect_refused("<!doctype html><html>", "web page");
-  expect_refused("some other kind of text", "not a safetensors file");
+}
+
+TEST_F(Reader, NamesAFileOfDeepSpeeds) {
+  const auto states = put("mp_rank_00_model_states.pt", "PK\x03\x04........archive/data.pkl");
+  EXPECT_THAT(message_of<FileError>([&] { const SafetensorsReader reader(states); }),
+              HasSubstr("holds a DeepSpeed checkpoint"));
 }
 
 TEST_F(Reader, RefusesWhatIsNotAFileWithoutWaiting) {

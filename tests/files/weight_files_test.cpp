@@ -82,10 +82,14 @@ TEST_F(Weights, AcceptAnIndexSavedOnWindows) {
   expect_both_tensors(put("model/index.json",
                           "\xef\xbb\xbf{\"weight_map\":{\r\n\"a\":\"2.safetensors\",\r\n\"b\":\"1."
                           "safetensors\"}}\r\n"));
-  const std::string wide = test::utf16_bytes(
-      uR"({"metadata":{"total_size":"6"},"weight_map":{"a":"2.safetensors","b":"1.safetensors"}})");
-  expect_both_tensors(put("model/index.json", "\xff\xfe" + wide));
-  EXPECT_THAT(refusal(put("model/index.json", wide)), HasSubstr("UTF-16"));
+}
+
+TEST_F(Weights, RefuseAnIndexThatIsNotJsonInUtf8) {
+  for (const std::string& wide : {test::utf16_bytes(u"\uFEFF{}"), test::utf16_bytes(u"{}")}) {
+    EXPECT_THAT(refusal(put("model/index.json", wide)), HasSubstr("UTF-16"));
+  }
+  EXPECT_THAT(refusal(put("model/index.json", "version https://git-lfs.github.com/spec/v1\n")),
+              HasSubstr("git lfs pull"));
 }
 
 TEST_F(Weights, FollowTheLinksOfAHuggingFaceCache) {

@@ -23,8 +23,7 @@ bool config_target(std::string_view input) {
   const std::string_view text = parts[0];
   Config read;
   if (!passes<ConfigError>([&] { read = Config::from_string(text); })) return false;
-  if (files::is_utf8(text) && !text.starts_with(files::kUtf8Mark) &&
-      text.find_first_of(std::string_view("\r\0", 2)) == std::string_view::npos) {
+  if (!text.starts_with(files::kUtf8Mark) && text.find('\r') == std::string_view::npos) {
     promise(Config::from_string(windows_form(text)).to_json() == read.to_json(),
             "a mark and CRLF change nothing");
   }

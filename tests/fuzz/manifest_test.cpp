@@ -48,10 +48,8 @@ TEST_F(ACheckpointFolder, ThatStaysLockedIsRefusedAfterTheTimeOut) {
 
 TEST_F(ACheckpointFolder, FollowsALatestThatWasWrittenByHand) {
   put("step1/manifest.json", "");
-  for (const std::string& text : {std::string("step1\n"),
-                                  {" step1/\n\n"},
-                                  {"\xef\xbb\xbfstep1 \r\n"},
-                                  test::utf16_bytes(u"\uFEFFstep1\r\n")}) {
+  for (const std::string& text :
+       {std::string("step1\n"), {" step1/\n\n"}, {"\xef\xbb\xbfstep1 \r\n"}}) {
     put("latest", text);
     EXPECT_EQ(find_checkpoint(path()), path() / "step1");
   }
@@ -60,6 +58,7 @@ TEST_F(ACheckpointFolder, FollowsALatestThatWasWrittenByHand) {
         {"", "no tag"},
         {"step1\nstep2", "no tag"},
         {"step1" + std::string(4096, ' '), "no tag"},
+        {test::utf16_bytes(u"\uFEFFstep1\r\n"), "UTF-8"},
         {test::utf16_bytes(u"step1"), "UTF-8"}}) {
     put("latest", text);
     EXPECT_THAT(test::message_of<FileError>([&] { find_checkpoint(path()); }),
@@ -70,9 +69,7 @@ TEST_F(ACheckpointFolder, FollowsALatestThatWasWrittenByHand) {
 TEST_F(ACheckpointFolder, HasAManifestThatSurvivesAnEditorsMarkAndLineEnds) {
   const std::string text = seal(manifest);
   const std::string bare = text.substr(0, text.size() - 1);
-  for (const std::string& saved :
-       {bare, "\xef\xbb\xbf" + bare + "\r\n\r\n",
-        "\xff\xfe" + test::utf16_bytes(std::u16string(text.begin(), text.end()))}) {
+  for (const std::string& saved : {bare, "\xef\xbb\xbf" + bare + "\r\n\r\n"}) {
     EXPECT_EQ(Manifest(put("step1/manifest.json", saved).parent_path()).sequence(), 7);
   }
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/files/text.h"
+#include "tessera/error.h"
 
 namespace tessera::fuzz {
 

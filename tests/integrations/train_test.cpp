@@ -150,14 +150,12 @@ TEST_F(Train, EvaluatesEveryByteOnceAfterEachEpoch) {
 TEST_F(Train, ReadsTextTheSameHoweverItWasSaved) {
   train();
   const std::vector<double> losses = column("loss");
-  std::string windows, old_mac, little = "\xff\xfe", big = "\xfe\xff";
+  std::string windows, old_mac;
   for (const char c : read("text.txt")) {
     windows += c == '\n' ? "\r\n" : std::string(1, c);
     old_mac += c == '\n' ? '\r' : c;
-    big += {'\0', c};
   }
-  for (const char c : windows) little += {c, '\0'};
-  for (const std::string& saved : {"\xef\xbb\xbf" + windows, old_mac, little, big}) {
+  for (const std::string& saved : {"\xef\xbb\xbf" + windows, old_mac}) {
     write("text.txt", saved);
     train();
     EXPECT_EQ(column("loss"), losses) << ::testing::PrintToString(saved.substr(0, 24));
@@ -178,7 +176,7 @@ TEST_F(Train, RefusesBadInputOnceAndWritesNothing) {
       {{{"data", "."}}, "--data"},
       {{{"data", "short.txt"}}, "one sequence takes 9"},
       {{{"data", "wide.txt"}}, "UTF-16"},
-      {{{"data", "text.gz"}}, "gzip"},
+      {{{"data", "text.gz"}}, "compressed"},
       {{{"model", "llama"}}, "llama"},
       {{{"eval-data", "absent.txt"}}, "--eval-data"},
       {{{"eval-every", "2"}}, "needs --eval-data"},

@@ -136,15 +136,13 @@ TEST_F(AFolder, ReadsTheSameFromAConfigAsWindowsOrAPersonSavesIt) {
   };
   const std::string clean = exported();
   std::string crlf = "\xEF\xBB\xBF";
-  std::string utf16 = "\xFF\xFE";
   for (const char c : std::string_view(kLlama)) {
     crlf.append(c == '\n' ? "\r" : "") += c;
-    utf16 += {c, '\0'};
   }
   const std::string quoted = llama_with({R"(hidden_size="8")", R"(rms_norm_eps="1e-5")",
                                          R"(eos_token_id=["2", 3.0])", R"(use_cache="True")"})
                                  .to_json();
-  for (const std::string& text : {crlf, utf16, quoted}) {
+  for (const std::string& text : {crlf, quoted}) {
     scratch.put("config.json", text);
     EXPECT_EQ(exported(), clean);
   }
@@ -163,7 +161,8 @@ TEST_F(AFolder, MayBeShardedAndHoldOldBuffersAndOtherWeights) {
   scratch.put("model.safetensors.index.json", index.dump());
   EXPECT_EQ(vocab(), 11);
   scratch.put("b.safetensors", "version https://git-lfs.github.com/spec/v1\n");
-  EXPECT_THAT(refusal(), AllOf(HasSubstr("b.safetensors"), HasSubstr("git lfs pull")));
+  EXPECT_THAT(message_of<FileError>([&] { vocab(); }),
+              AllOf(HasSubstr("b.safetensors"), HasSubstr("git lfs pull")));
   scratch.put("b.safetensors", "cut");
   EXPECT_THROW(vocab(), FileError);
 }

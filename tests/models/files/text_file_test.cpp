@@ -23,22 +23,18 @@ struct TrainingText : ::testing::Test {
 };
 
 TEST_F(TrainingText, IsTheSameHoweverItWasSaved) {
-  for (const std::string& saved :
-       {"é\n😀\n"s, "\xef\xbb\xbfé\r\n😀\r\n"s, "é\r😀\r"s, utf16_bytes(u"\uFEFFé\r\n😀\r\n"),
-        utf16_bytes(u"\uFEFFé\n😀\n", /*big_endian=*/true)}) {
+  for (const std::string& saved : {"é\n😀\n"s, "\xef\xbb\xbfé\r\n😀\r\n"s, "é\r😀\r"s}) {
     EXPECT_EQ(read(saved), "é\n😀\n");
   }
-  EXPECT_EQ(read("caf\xe9"), "caf\xe9") << "bytes of any other encoding are learnt as they are";
 }
 
-TEST_F(TrainingText, OfAnotherKindIsNamed) {
-  for (const auto& [bytes, kind] :
-       {std::pair(utf16_bytes(u"plain"), "UTF-16 without"),
-        {utf16_bytes(u"\uFEFFa\xD83D"), "damaged UTF-16"},
-        {"\xff\xfe\0\0a\0\0\0"s, "UTF-32"},
-        {"PAR1\x15\x04", "Parquet"},
-        {"version https://git-lfs.github.com/spec/v1", "git lfs pull"}}) {
-    EXPECT_THAT(refusal(scratch.put("text", bytes)), HasSubstr(kind));
+TEST_F(TrainingText, ThatIsNotUtf8IsRefusedWithItsPlaceAndTheRemedy) {
+  for (const auto& [bytes, place] : {std::pair(utf16_bytes(u"plain"), "line 1 has the byte 0,"),
+                                     {utf16_bytes(u"\uFEFFplain"), "line 1 has the byte 255,"},
+                                     {"tea\r\ncaf\xe9\r\n", "line 2 has the byte 233,"},
+                                     {"\x1f\x8b\x08", "line 1 has the byte 139,"}}) {
+    EXPECT_THAT(refusal(scratch.put("text", bytes)),
+                ::testing::AllOf(HasSubstr(place), HasSubstr("UTF-16"), HasSubstr("in UTF-8")));
   }
 }
 
