@@ -6,9 +6,9 @@ add_subdirectory(models)
 tessera_target(tessera_trainer LAYER PCH torch SOURCES trainer/*.cpp
                LINK tessera_engine Boost::program_options)
 tessera_target(tessera_tune LIBRARY SOURCES tune/*.cpp LINK tessera_launch tessera_monitor)
-tessera_target(tessera_training LIBRARY PCH torch SOURCES train/*.cpp
+tessera_target(tessera_training LIBRARY PCH torch SOURCES command/train/*.cpp
                LINK tessera_models tessera_trainer)
-tessera_target(tessera_bench LIBRARY PCH torch SOURCES bench/*.cpp
+tessera_target(tessera_bench LIBRARY PCH torch SOURCES command/bench/*.cpp
                LINK tessera_models tessera_engine nlohmann_json::nlohmann_json)
 
 # The command links the layers themselves, since `check` needs more than the public surface.

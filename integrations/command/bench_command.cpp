@@ -3,7 +3,7 @@
 
 #include "engine/config/check.h"
 #include "engine/environment.h"
-#include "integrations/bench/offload.h"
+#include "integrations/command/bench/offload.h"
 #include "integrations/command/commands.h"
 #include "integrations/command/options.h"
 #include "integrations/command/relaunch.h"

@@ -4,8 +4,8 @@
 #include "integrations/command/commands.h"
 #include "integrations/command/options.h"
 #include "integrations/command/relaunch.h"
+#include "integrations/command/train/train.h"
 #include "integrations/launch/launch.h"
-#include "integrations/train/train.h"
 
 namespace tessera::command {
 

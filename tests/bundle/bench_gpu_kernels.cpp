@@ -6,7 +6,7 @@
 
 #include <iostream>
 
-#include "integrations/bench/probes.h"
+#include "integrations/command/bench/probes.h"
 #include "offload/compute.h"
 #include "tests/bundle/protocol.h"
 

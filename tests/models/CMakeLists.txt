@@ -1,4 +1,5 @@
-tessera_test(model_files_test SOURCES files/*.cpp "${PROJECT_SOURCE_DIR}/integrations/train/text_file.cpp"
+tessera_test(model_files_test
+             SOURCES files/*.cpp "${PROJECT_SOURCE_DIR}/integrations/command/train/text_file.cpp"
              LINK tessera_model_files tessera_host)
 tessera_rank_test(models_test RANKS 1 2 PCH torch SOURCES *.cpp LINK engine_harness tessera_files)
 

@@ -1,4 +1,4 @@
-#include "integrations/train/plan.h"
+#include "integrations/command/train/plan.h"
 
 #include <filesystem>
 #include <utility>

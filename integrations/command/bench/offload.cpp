@@ -1,4 +1,4 @@
-#include "integrations/bench/offload.h"
+#include "integrations/command/bench/offload.h"
 
 #include <ATen/DeviceAccelerator.h>
 #include <torch/cuda.h>
@@ -9,7 +9,7 @@
 #include "engine/config/resolve.h"
 #include "engine/devices.h"
 #include "engine/planning.h"
-#include "integrations/bench/probes.h"
+#include "integrations/command/bench/probes.h"
 #include "offload/host/swap_file.h"
 #include "tessera/error.h"
 

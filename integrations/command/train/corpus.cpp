@@ -1,11 +1,11 @@
-#include "integrations/train/corpus.h"
+#include "integrations/command/train/corpus.h"
 
 #include <algorithm>
 #include <array>
 #include <random>
 
 #include "engine/files/file.h"
-#include "integrations/train/text_file.h"
+#include "integrations/command/train/text_file.h"
 #include "tessera/error.h"
 
 namespace tessera::training {

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "engine/config/settings.h"
+#include "integrations/command/train/corpus.h"
 #include "integrations/models/gpt_spec.h"
-#include "integrations/train/corpus.h"
 #include "tessera/trainer_arguments.h"
 
 namespace tessera::training {

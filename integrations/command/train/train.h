@@ -1,6 +1,6 @@
 #pragma once
 
-#include "integrations/train/plan.h"
+#include "integrations/command/train/plan.h"
 
 namespace tessera::training {
 

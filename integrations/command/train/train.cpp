@@ -1,4 +1,4 @@
-#include "integrations/train/train.h"
+#include "integrations/command/train/train.h"
 
 #include <c10/util/ScopeExit.h>
 #include <torch/torch.h>
@@ -12,8 +12,8 @@
 
 #include "engine/devices.h"
 #include "engine/trial.h"
+#include "integrations/command/train/console.h"
 #include "integrations/models/gpt.h"
-#include "integrations/train/console.h"
 #include "integrations/trainer/determinism.h"
 #include "integrations/trainer/run_folder.h"
 #include "offload/host/limits.h"

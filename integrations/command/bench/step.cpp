@@ -6,7 +6,7 @@
 #include <chrono>
 #include <fstream>
 
-#include "integrations/bench/probes.h"
+#include "integrations/command/bench/probes.h"
 #include "integrations/models/gpt.h"
 #include "integrations/scratch_folder.h"
 #include "offload/queue.h"

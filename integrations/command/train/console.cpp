@@ -1,4 +1,4 @@
-#include "integrations/train/console.h"
+#include "integrations/command/train/console.h"
 
 #include <unistd.h>
 

@@ -1,7 +1,7 @@
 #include <iomanip>
 #include <sstream>
 
-#include "integrations/bench/probes.h"
+#include "integrations/command/bench/probes.h"
 
 namespace tessera::bench {
 

@@ -1,4 +1,4 @@
-#include "integrations/train/text_file.h"
+#include "integrations/command/train/text_file.h"
 
 #include <array>
 #include <cstdlib>

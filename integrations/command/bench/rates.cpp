@@ -6,7 +6,7 @@
 #include <array>
 #include <chrono>
 
-#include "integrations/bench/probes.h"
+#include "integrations/command/bench/probes.h"
 #include "offload/compute.h"
 #include "offload/host/limits.h"
 #include "offload/host/swap_file.h"

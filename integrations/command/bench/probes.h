@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "integrations/bench/offload.h"
+#include "integrations/command/bench/offload.h"
 #include "tessera/world.h"
 
 // The measurements behind the report. All are collective: the ranks work at once, and a rate is
