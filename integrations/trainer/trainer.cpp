@@ -1,192 +1,182 @@
-// The loop of a Trainer, and its evaluations.
+// Puts a Trainer's parts together. The loop is in training_loop.cpp.
 
 #include "tessera/trainer.h"
 
-#include <ATen/core/grad_mode.h>
-#include <c10/util/ScopeExit.h>
-#include <torch/nn/module.h>
-
 #include <algorithm>
-#include <chrono>
+#include <functional>
+#include <string>
 #include <utility>
+#include <vector>
 
+#include "engine/checkpoint/shared_folder.h"
+#include "engine/default_log.h"
 #include "engine/trial.h"
-#include "integrations/trainer/run.h"
-#include "integrations/trainer/tally.h"
-#include "integrations/trainer/wide_losses.h"
+#include "engine/world_access.h"
+#include "integrations/trainer/determinism.h"
+#include "integrations/trainer/evaluator.h"
+#include "integrations/trainer/lazy_engine.h"
+#include "integrations/trainer/run_arguments.h"
+#include "integrations/trainer/run_checkpoints.h"
+#include "integrations/trainer/run_folder.h"
+#include "integrations/trainer/run_logs.h"
+#include "integrations/trainer/training_data.h"
+#include "integrations/trainer/training_loop.h"
 #include "tessera/error.h"
 
 namespace tessera {
 namespace {
 
-/// Puts modules into evaluation mode, and each back into its own afterwards.
-class EvaluationMode {
- public:
-  explicit EvaluationMode(const std::vector<ModulePtr>& roots) {
-    for (const ModulePtr& root : roots) {
-      for (const auto& module : root->modules()) modes_.emplace_back(module, module->is_training());
-    }
-    for (const ModulePtr& root : roots) root->eval();
-  }
-  EvaluationMode(const EvaluationMode&) = delete;
-  EvaluationMode& operator=(const EvaluationMode&) = delete;
-  ~EvaluationMode() {
-    // Parents come first, and pass their mode on.
-    for (const auto& [module, training] : modes_) {
-      if (module->is_training() != training) module->train(training);
-    }
-  }
+/// A trial of `tessera tune` must leave the user's files alone, and needs only a few steps' time.
+TrainerArguments for_trial(TrainerArguments arguments) {
+  arguments.output.clear();
+  arguments.save_every.reset();
+  arguments.resume = false;
+  return arguments;
+}
 
- private:
-  std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes_;
+/// Ranks that differ in any of this would quietly take the wrong samples, or part ways later.
+std::string describe_data(const TrainerArguments& arguments, const TrainerOptions& options) {
+  const auto size = [](const std::optional<Task>& task) { return task ? task->size() : 0; };
+  return c10::str(
+      size(options.training), " training samples, ", size(options.evaluation),
+      " evaluation samples",
+      arguments.eval_batch_size ? c10::str(" in batches of ", *arguments.eval_batch_size) : "",
+      ", seed ", arguments.seed, arguments.shuffle ? "" : ", no shuffling",
+      arguments.drop_last ? ", --drop-last" : "",
+      options.training && !arguments.output.empty() ? ", an output folder" : "");
+}
+
+void require_same_data(const std::vector<std::string>& all) {
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank] == all[0]) continue;
+    throw PeerError(c10::str(
+        "rank 0 has ", all[0], " and rank ", rank, " has ", all[rank],
+        "; give every rank the whole of the data and the same arguments, and it takes its share"));
+  }
+}
+
+/// The parts whose construction can refuse what the user gave.
+struct RunInputs {
+  std::optional<trainer::TrainingData> data;
+  std::optional<trainer::RunFolder> folder;
+  trainer::RunArguments arguments;
 };
 
-bool is_due(std::optional<int64_t> every, int64_t step) { return every && step % *every == 0; }
+RunInputs open_inputs(const TrainerArguments& given, const TrainerOptions& options,
+                      const World& world, const LogSink& log) {
+  if (given.eval_every && !options.evaluation) {
+    throw UsageError("--eval-every has no data to evaluate on; give some, or leave it out");
+  }
+  if (options.evaluation && options.evaluation->size() == 0) {
+    throw UsageError("the data to evaluate on has no samples; give some, or leave it out");
+  }
+  std::optional<trainer::TrainingData> data;
+  if (options.training) data.emplace(*options.training, world, given);
+  std::optional<trainer::RunFolder> folder;
+  if (!given.output.empty()) folder.emplace(given.output, given.resume);
+  const auto saved = folder ? trainer::SavedRun::peek(*folder) : std::nullopt;
+  const size_t samples = options.training ? options.training->size() : 0;
+  trainer::RunArguments arguments(given, samples, world.size(), saved, log);
+  if (folder && world.rank() == 0) folder->create();
+  return {.data = std::move(data), .folder = std::move(folder), .arguments = std::move(arguments)};
+}
+
+/// Collective. Throws on every rank if one refuses its inputs, or if their data differs.
+RunInputs agree_on_inputs(const TrainerArguments& given, const TrainerOptions& options,
+                          const World& world, const LogSink& log) {
+  zero::Ranks& ranks = WorldAccess::ranks(world);
+  std::optional<RunInputs> inputs;
+  const auto prepare = [&] { inputs.emplace(open_inputs(given, options, world, log)); };
+  ranks.sequencer().call(
+      {.name = "Trainer", .ballot = describe_data(given, options), .check = prepare},
+      require_same_data);
+  if (inputs->folder && inputs->data)
+    checkpoints::require_shared(ranks, inputs->folder->checkpoints());
+  return std::move(*inputs);
+}
+
+template <class T>
+T* pointer_to(std::optional<T>& value) {
+  return value ? &*value : nullptr;
+}
 
 }  // namespace
 
-bool Trainer::Run::train() {
-  if (!sampler) throw UsageError("Trainer::train: there is no data; set TrainerOptions::training");
-  if (writes()) lock.emplace(*folder);
-  const auto unlock = c10::make_scope_exit([this] { lock.reset(); });
-  // Another run may have come and gone while the model was being built.
-  if (writes() && !begun && !arguments.resume) folder->require_no_checkpoint();
-  begin();
-  engine->zero_grad();  // An earlier call may have failed inside a step.
-  sampler->seek(position);
-  skip_short_end();
-  tell(&TrainerCallback::on_train_begin);
-  std::optional<trainer::JsonLines> file;
-  if (writes()) {
-    rewind_logs();
-    folder->describe(engine->config(), arguments);
-    trainer::JsonLines::cut(folder->metrics(), engine->global_steps());
-    file.emplace(folder->metrics());
+/// Owns the parts, each after those that it refers to. A nested class would be exported with
+/// `Trainer`.
+struct [[gnu::visibility("hidden")]] Trainer::Run {
+  Run(Trainer & owner, ModulePtr its_model, const TrainerArguments& given,
+      TrainerOptions its_options)
+      : model(std::move(its_model)),
+        options(std::move(its_options)),
+        world(options.engine.world ? *options.engine.world : World::from_environment()),
+        log(options.engine.log ? options.engine.log : standard_error_of(world.rank())),
+        inputs(agree_on_inputs(is_trial ? for_trial(given) : given, options, world, log)),
+        logs(world.rank() == 0 ? pointer_to(inputs.folder) : nullptr, log),
+        engine(
+            model, options.engine, inputs.arguments,
+            {.optimizer = [&owner] { return owner.create_optimizer(); },
+             .scheduler = [&owner](auto& optimizer) { return owner.create_scheduler(optimizer); }},
+            log),
+        checkpoints({.engine = engine,
+                     .arguments = inputs.arguments,
+                     .folder = pointer_to(inputs.folder),
+                     .data = pointer_to(inputs.data),
+                     .client_state = options.client_state,
+                     .log = log,
+                     .on_save = for_each_callback(owner, &TrainerCallback::on_save)}),
+        evaluator(model, options.engine.modules, world, given.eval_batch_size),
+        loop({.world = world,
+              .arguments = inputs.arguments,
+              .data = pointer_to(inputs.data),
+              .evaluation = pointer_to(options.evaluation),
+              .evaluator = evaluator,
+              .checkpoints = checkpoints,
+              .logs = logs},
+             {.on_train_begin = for_each_callback(owner, &TrainerCallback::on_train_begin),
+              .on_step = for_each_callback(owner, &TrainerCallback::on_step),
+              .on_epoch_end = for_each_callback(owner, &TrainerCallback::on_epoch_end),
+              .on_evaluation = for_each_callback(owner, &TrainerCallback::on_evaluation),
+              .on_train_end = for_each_callback(owner, &TrainerCallback::on_train_end)},
+             {.save_at_end = options.save_at_end, .evaluate_in_training = !is_trial}) {
+    options.engine.world = world;
   }
-  const bool evaluates = options.evaluation && !in_trial();
-  auto previous_end = std::chrono::steady_clock::now();
-  while (!finished() && !agree_to_stop()) {
-    StepReport report = step();
-    const auto end = std::chrono::steady_clock::now();
-    report.step_seconds = std::chrono::duration<double>(end - previous_end).count();
-    previous_end = end;
-    if (file) file->write(report);
-    for (const auto& [name, value] : report.metrics) engine->record("Train/" + name, value);
-    tell(&TrainerCallback::on_step, report);
-    const bool ends_epoch = position.epoch != report.epoch;
-    if (ends_epoch) tell(&TrainerCallback::on_epoch_end, report.epoch);
-    const bool by_epochs = !arguments.eval_every && arguments.epochs;
-    if (evaluates && (by_epochs ? ends_epoch : is_due(arguments.eval_every, report.step))) {
-      evaluate();
-    }
-    if (is_due(arguments.save_every, report.step)) save();
-  }
-  const bool whole = finished();
-  // Before the last evaluation, which may be long, and again in case a stop comes during it.
-  const auto save_if = [&](bool wanted) {
-    if (wanted && folder && saved_step != engine->global_steps()) save();
-  };
-  save_if(!whole || arguments.save_every || options.save_at_end);
-  if (whole && evaluates && evaluated_step != engine->global_steps()) {
-    // A run that was resumed after its last step may have this line already.
-    if (writes()) trainer::JsonLines::cut(folder->evaluations(), engine->global_steps() - 1);
-    evaluate();
-  }
-  save_if(agree_to_stop());
-  engine->wait_for_checkpoint();
-  tell(&TrainerCallback::on_train_end);
-  stop_wanted = false;
-  return whole;
-}
 
-bool Trainer::Run::finished() const {
-  return (arguments.steps && engine->global_steps() >= *arguments.steps) ||
-         (arguments.epochs && position.epoch >= *arguments.epochs);
-}
-
-bool Trainer::Run::agree_to_stop() {
-  bool wanted = false;
-  sequencer().call({.name = "the start of a Trainer's step", .ballot = stop_wanted ? "stop" : ""},
-                   [&](const zero::Ballots& all) { wanted = std::ranges::count(all, "stop") > 0; });
-  return wanted;
-}
-
-StepReport Trainer::Run::step() {
-  const std::vector<double> rates = engine->get_lr();
-  const int64_t epoch = position.epoch;
-  const int64_t accumulation = engine->gradient_accumulation_steps();
-  const trainer::WideLosses wide_losses(engine->dtype());
-  trainer::Tally tally;
-  sampler->reset();
-  for (int64_t taken = 1, last = accumulation; taken <= last; ++taken) {
-    const Task::Indices indices = sampler->next(engine->train_micro_batch_size_per_gpu()).value();
-    const int64_t samples = sampler->advance();
-    if (sampler->position().epoch != epoch) {
-      last = taken;
-      engine->close_accumulation_window();
-    }
-    bool& runs_filler = WorldAccess::ranks(world).runs_filler;
-    runs_filler = samples == 0;
-    const auto end_filler = c10::make_scope_exit([&] { runs_filler = false; });
-    const Score score = options.training->run(*engine, indices);
-    engine->backward(score.loss, {.weight = tally.add(score, samples)});
-    if (taken == last || settled.settings.batch.managed_accumulation) engine->step();
+  template <class... Values>
+  std::function<void(Values...)> for_each_callback(
+      Trainer & owner, void(TrainerCallback::*method)(Trainer&, Values...)) const {
+    return [&owner, method, &callbacks = options.callbacks](Values... values) {
+      for (const auto& callback : callbacks) (*callback.*method)(owner, values...);
+    };
   }
-  skip_short_end();
-  trainer::Tally::Totals totals = tally.combine(world, "the end of a Trainer's step");
-  return {.step = engine->global_steps(),
-          .epoch = epoch,
-          .applied = engine->was_step_applied(),
-          .loss = totals.loss,
-          .weight = totals.weight,
-          .lr = rates.empty() ? 0 : rates.front(),
-          .grad_norm = engine->get_global_grad_norm(),
-          .peak_rss_bytes = totals.peak_rss_bytes,
-          .metrics = std::move(totals.metrics)};
-}
 
-void Trainer::Run::skip_short_end() {
-  position = sampler->position();
-  const int64_t left = static_cast<int64_t>(options.training->size()) - position.samples;
-  if (!arguments.drop_last || left >= engine->train_batch_size()) return;
-  position = {position.epoch + 1, 0};
-  sampler->seek(position);
-}
+  /// If `work` throws on one rank, the others throw `PeerError`.
+  void guard(const char* name, const std::function<void()>& work) const {
+    WorldAccess::ranks(world).sequencer().guard(name, work);
+  }
 
-Metrics Trainer::Run::score(const Task& task) {
-  begin();
-  std::vector<ModulePtr> roots = {model};
-  for (const NamedModule& each : options.engine.modules) roots.push_back(each.module);
-  const EvaluationMode mode(roots);
-  const at::NoGradGuard no_grad;
-  const trainer::WideLosses wide_losses(engine->dtype());
-  DistributedSampler batches(task.size(), world, {.shuffle = false});
-  const int64_t size = arguments.eval_batch_size.value_or(engine->train_micro_batch_size_per_gpu());
-  trainer::Tally tally;
-  while (const std::optional<Task::Indices> indices = batches.next(size)) {
-    tally.add(task.run(*engine, *indices), batches.advance());
+  /// Returns what `work` returns, under `guard` and with the kernels that the arguments ask for.
+  template <class Work>
+  auto execute(const char* name, const Work& work) const {
+    std::optional<trainer::Determinism> determinism;
+    if (inputs.arguments.effective().deterministic) determinism.emplace();
+    decltype(work()) result = {};
+    guard(name, [&] { result = work(); });
+    return result;
   }
-  trainer::Tally::Totals totals =
-      tally.combine(world, c10::str("the end of an evaluation of ", task.size(), " samples"));
-  totals.metrics["loss"] = totals.loss;
-  return totals.metrics;
-}
 
-Metrics Trainer::Run::evaluate() {
-  if (!options.evaluation) {
-    throw UsageError("Trainer::evaluate: there is no data; set TrainerOptions::evaluation");
-  }
-  Metrics metrics = score(*options.evaluation);
-  evaluated_step = engine->global_steps();
-  if (writes()) {
-    // A Trainer that only evaluates may watch a run that goes on, so it only adds lines.
-    if (sampler) rewind_logs();
-    trainer::JsonLines(folder->evaluations()).write(evaluated_step, metrics);
-  }
-  for (const auto& [name, value] : metrics) engine->record("Eval/" + name, value);
-  tell(&TrainerCallback::on_evaluation, metrics);
-  return metrics;
-}
+  const bool is_trial = in_trial();
+  ModulePtr model;
+  TrainerOptions options;
+  World world;
+  LogSink log;
+  RunInputs inputs;
+  trainer::RunLogs logs;
+  trainer::LazyEngine engine;
+  trainer::RunCheckpoints checkpoints;
+  trainer::Evaluator evaluator;
+  trainer::TrainingLoop loop;
+};
 
 Trainer::Trainer(const ModulePtr& model, const TrainerArguments& arguments, TrainerOptions options)
     : run_(std::make_unique<Run>(*this, model, arguments, std::move(options))) {}
@@ -194,30 +184,43 @@ Trainer::Trainer(const ModulePtr& model, const TrainerArguments& arguments, Trai
 Trainer::~Trainer() = default;
 
 bool Trainer::train() {
-  return run_->guard("Trainer::train", [&] { return run_->train(); });
+  return run_->execute("Trainer::train", [&] { return run_->loop.train(); });
 }
 
 Metrics Trainer::evaluate() {
-  return run_->guard("Trainer::evaluate", [&] { return run_->evaluate(); });
+  return run_->execute("Trainer::evaluate", [&] { return run_->loop.evaluate(); });
 }
 
 Metrics Trainer::evaluate(const Task& task) {
-  return run_->guard("Trainer::evaluate", [&] { return run_->score(task); });
+  return run_->execute("Trainer::evaluate", [&] {
+    return run_->evaluator.evaluate(run_->checkpoints.ready_engine(), task);
+  });
 }
 
 std::filesystem::path Trainer::save() {
-  return run_->guard("Trainer::save", [&] { return run_->save(); });
+  return run_->execute("Trainer::save", [&] {
+    return run_->is_trial ? std::filesystem::path() : run_->checkpoints.save();
+  });
 }
 
-void Trainer::stop() noexcept { run_->stop_wanted = true; }
+void Trainer::stop() noexcept { run_->loop.stop(); }
 
 Engine& Trainer::engine() {
-  if (!run_->engine) run_->sequencer().guard("Trainer::engine", [&] { run_->initialize(); });
-  return *run_->engine;
+  if (!run_->engine.get()) run_->guard("Trainer::engine", [&] { run_->engine.initialize(); });
+  return *run_->engine.get();
 }
 
-const TrainerArguments& Trainer::arguments() const { return run_->arguments; }
-int64_t Trainer::total_steps() const { return run_->settled.total_steps; }
-const std::optional<LoadReport>& Trainer::resumed() const { return run_->resumed; }
+const TrainerArguments& Trainer::arguments() const { return run_->inputs.arguments.effective(); }
+int64_t Trainer::total_steps() const { return run_->inputs.arguments.resolved().total_steps; }
+const std::optional<LoadReport>& Trainer::resumed() const { return run_->checkpoints.resumed(); }
+
+OptimizerSource Trainer::create_optimizer() { return {}; }
+
+SchedulerSource Trainer::create_scheduler(torch::optim::Optimizer& /*optimizer*/) {
+  const auto warmup = static_cast<double>(arguments().warmup_steps.value_or(0));
+  if (warmup == 0) return {};
+  return ScheduleFunction(
+      [warmup](int64_t update) { return std::min(1.0, static_cast<double>(update + 1) / warmup); });
+}
 
 }  // namespace tessera

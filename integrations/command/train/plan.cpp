@@ -6,8 +6,8 @@
 #include "engine/config/resolve.h"
 #include "engine/trial.h"
 #include "integrations/models/folder.h"
+#include "integrations/trainer/resolve_arguments.h"
 #include "integrations/trainer/run_folder.h"
-#include "integrations/trainer/settle.h"
 #include "tessera/error.h"
 
 namespace tessera::training {
@@ -73,17 +73,19 @@ Plan make_plan(const Request& request, int ranks) {
         "--sample writes bytes, and this model learns tokens; leave it out, and generate from the "
         "exported model with transformers");
   }
-  const trainer::Stated stated = trainer::stated_by(arguments);
+  const trainer::ConfiguredValues configured = trainer::configured_values(arguments);
   const bool has_saved_rate = saved && saved->state.contains("trainer.learning_rate");
-  if (!gpt && !arguments.learning_rate && !stated.rate && !stated.peak && !has_saved_rate) {
+  if (!gpt && !arguments.learning_rate && !configured.learning_rate && !configured.warmup_max_lr &&
+      !has_saved_rate) {
     arguments.assignments.emplace_back(kFineTuningRate);
   }
   const bool draws = data.is_text() && !arguments.epochs && arguments.shuffle;
   if (draws) arguments.shuffle = false;
 
-  trainer::Settled settled = trainer::settle(arguments, draws ? kEndless : data.sequences(), ranks);
-  if (!settled.config.contains("optimizer.type")) settled.supply_optimizer();
-  config::Settings settings = config::resolve(settled.config, {.world_size = ranks}).settings;
+  trainer::ResolvedArguments resolved =
+      trainer::resolve_arguments(arguments, draws ? kEndless : data.sequences(), ranks);
+  if (!resolved.config.contains("optimizer.type")) resolved.supply_optimizer();
+  config::Settings settings = config::resolve(resolved.config, {.world_size = ranks}).settings;
   return {.arguments = std::move(arguments),
           .settings = std::move(settings),
           .gpt = gpt,

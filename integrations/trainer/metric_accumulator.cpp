@@ -1,4 +1,4 @@
-#include "integrations/trainer/tally.h"
+#include "integrations/trainer/metric_accumulator.h"
 
 #include <algorithm>
 #include <cmath>
@@ -19,7 +19,7 @@ double checked_weight(double weight) {
 
 }  // namespace
 
-double Tally::add(const Score& score, int64_t samples) {
+double MetricAccumulator::add(const Score& score, int64_t samples) {
   if (samples == 0) return 0;
   const double weight = checked_weight(score.weight.value_or(samples));
   if (weight > 0) {
@@ -42,7 +42,7 @@ double Tally::add(const Score& score, int64_t samples) {
   return weight;
 }
 
-void Tally::merge(Sums& sums, const std::string& name, const Sum& part) {
+void MetricAccumulator::merge(Sums& sums, const std::string& name, const Sum& part) {
   const auto [entry, fresh] = sums.try_emplace(name, part);
   if (fresh) return;
   Sum& sum = entry->second;
@@ -58,7 +58,8 @@ void Tally::merge(Sums& sums, const std::string& name, const Sum& part) {
   }
 }
 
-Tally::Totals Tally::combine(const World& world, const std::string& place) const {
+MetricAccumulator::Totals MetricAccumulator::all_reduce(const World& world,
+                                                        const std::string& call_name) const {
   Sum loss;
   for (const auto& [value, weight] : losses_) {
     loss.value += value.item<double>() * weight;
@@ -72,10 +73,10 @@ Tally::Totals Tally::combine(const World& world, const std::string& place) const
   }
   Totals totals;
   Sums all;
-  const auto add_up = [&](const zero::Ballots& ballots) {
-    for (const std::string& ballot : ballots) {
+  const auto add_up = [&](const zero::Ballots& gathered) {
+    for (const std::string& packed : gathered) {
       int64_t peak = 0;
-      zero::unpack(ballot, loss, peak, names, parts);
+      zero::unpack(packed, loss, peak, names, parts);
       totals.loss += loss.value;
       totals.weight += loss.weight;
       totals.peak_rss_bytes = std::max(totals.peak_rss_bytes, peak);
@@ -83,7 +84,7 @@ Tally::Totals Tally::combine(const World& world, const std::string& place) const
     }
   };
   WorldAccess::ranks(world).sequencer().call(
-      {.name = place, .ballot = zero::pack(loss, offload::peak_resident_bytes(), names, parts)},
+      {.name = call_name, .ballot = zero::pack(loss, offload::peak_resident_bytes(), names, parts)},
       add_up);
   totals.loss /= totals.weight;
   for (const auto& [name, sum] : all) {

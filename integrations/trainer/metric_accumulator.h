@@ -11,7 +11,7 @@
 namespace tessera::trainer {
 
 /// Sums up the scores of a step or of an evaluation.
-class Tally {
+class MetricAccumulator {
  public:
   struct Totals {
     double loss = 0;  ///< NaN if nothing had any weight.
@@ -22,8 +22,8 @@ class Tally {
 
   /// Returns the batch's weight. A filler has no `samples`, and counts for nothing.
   double add(const Score& score, int64_t samples);
-  /// Collective, under the name `place`.
-  Totals combine(const World& world, const std::string& place) const;
+  /// Collective, under the name `call_name`.
+  Totals all_reduce(const World& world, const std::string& call_name) const;
 
  private:
   struct Sum {
@@ -35,7 +35,7 @@ class Tally {
 
   static void merge(Sums& sums, const std::string& name, const Sum& part);
 
-  /// With their weights. They stay on the device until `combine`, so the host waits only once.
+  /// With their weights. They stay on the device until `all_reduce`, so the host waits only once.
   std::vector<std::pair<at::Tensor, double>> losses_;
   Sums sums_;
 };

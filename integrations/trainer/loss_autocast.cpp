@@ -1,4 +1,4 @@
-#include "integrations/trainer/wide_losses.h"
+#include "integrations/trainer/loss_autocast.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
@@ -45,7 +45,7 @@ struct LossKernels {
 
 }  // namespace
 
-WideLosses::WideLosses(at::ScalarType model_dtype) {
+LossAutocast::LossAutocast(at::ScalarType model_dtype) {
   if (model_dtype == at::kFloat) return;
   // Never destroyed: the dispatcher may go first at exit.
   [[maybe_unused]] static const auto* const kernels = new LossKernels;

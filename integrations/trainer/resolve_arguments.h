@@ -13,7 +13,7 @@
 namespace tessera::trainer {
 
 /// A config that has taken in the arguments, so that each value has one source.
-struct Settled {
+struct ResolvedArguments {
   /// Gives the config AdamW, with the parameters that it already has.
   void supply_optimizer();
 
@@ -32,15 +32,15 @@ struct Settled {
 /// Throws `UsageError` or `ConfigError`. Without training data, `samples` is 0. `saved` is the run
 /// to resume. Its rate and decay hold where nothing gives others, and its steps count towards the
 /// total.
-Settled settle(const TrainerArguments& arguments, size_t samples, int ranks,
-               const std::optional<SavedRun>& saved = {});
+ResolvedArguments resolve_arguments(const TrainerArguments& arguments, size_t samples, int ranks,
+                                    const std::optional<SavedRun>& saved = {});
 
 /// What the config and the assignments give, without the flags that override them.
-struct Stated {
-  std::optional<double> rate;
-  std::optional<double> peak;  ///< The scheduler's.
-  std::optional<double> decay;
+struct ConfiguredValues {
+  std::optional<double> learning_rate;
+  std::optional<double> warmup_max_lr;  ///< The scheduler's.
+  std::optional<double> weight_decay;
 };
-Stated stated_by(const TrainerArguments& arguments);
+ConfiguredValues configured_values(const TrainerArguments& arguments);
 
 }  // namespace tessera::trainer

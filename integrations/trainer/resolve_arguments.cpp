@@ -1,4 +1,4 @@
-#include "integrations/trainer/settle.h"
+#include "integrations/trainer/resolve_arguments.h"
 
 #include <algorithm>
 #include <array>
@@ -76,8 +76,8 @@ void check_arguments(const TrainerArguments& given) {
 /// Writes arguments and defaults into the config, and tells of what they replace.
 class Merge {
  public:
-  Merge(const TrainerArguments& given, Settled& settled)
-      : given_(given), config_(settled.config), notices_(settled.notices) {}
+  Merge(const TrainerArguments& given, ResolvedArguments& resolved)
+      : given_(given), config_(resolved.config), notices_(resolved.notices) {}
 
   void assignments() {
     for (const std::string& assignment : given_.assignments) {
@@ -244,10 +244,10 @@ double rate_in_force(Config config, int ranks) {
   }
 }
 
-Settled merge_all(const TrainerArguments& arguments, size_t samples, int ranks,
-                  const std::optional<SavedRun>& saved) {
-  Settled settled{.config = arguments.config};
-  Merge merge(arguments, settled);
+ResolvedArguments merge_all(const TrainerArguments& arguments, size_t samples, int ranks,
+                            const std::optional<SavedRun>& saved) {
+  ResolvedArguments resolved{.config = arguments.config};
+  Merge merge(arguments, resolved);
   merge.assignments();
   merge.batch_sizes();
   merge.make_batch_fit(ranks);
@@ -255,34 +255,34 @@ Settled merge_all(const TrainerArguments& arguments, size_t samples, int ranks,
   merge.optimizer();
   // These sections may have types that only `initialize` knows, and "auto"s that wait for the
   // steps.
-  Config rest = settled.config;
+  Config rest = resolved.config;
   for (const char* section : {"optimizer=null", "scheduler=null", "tessera.optimizers=null"}) {
     rest.assign(section);
   }
-  settled.settings = config::resolve(rest, {.world_size = ranks}).settings;
+  resolved.settings = config::resolve(rest, {.world_size = ranks}).settings;
   const auto size = static_cast<int64_t>(samples);
-  const int64_t batch = settled.settings.batch.global;
-  if (saved) settled.extra_steps = count_extra_steps(arguments, size, batch, *saved);
-  settled.total_steps = count_steps(arguments, size, batch, settled.extra_steps);
-  merge.scheduler(settled.total_steps);
+  const int64_t batch = resolved.settings.batch.global;
+  if (saved) resolved.extra_steps = count_extra_steps(arguments, size, batch, *saved);
+  resolved.total_steps = count_steps(arguments, size, batch, resolved.extra_steps);
+  merge.scheduler(resolved.total_steps);
   merge.report();
-  settled.learning_rate = rate_in_force(settled.config, ranks);
-  settled.weight_decay = value_at<double>(settled.config, kDecayKey).value_or(0);
-  return settled;
+  resolved.learning_rate = rate_in_force(resolved.config, ranks);
+  resolved.weight_decay = value_at<double>(resolved.config, kDecayKey).value_or(0);
+  return resolved;
 }
 
 }  // namespace
 
-void Settled::supply_optimizer() {
+void ResolvedArguments::supply_optimizer() {
   config.set("optimizer.type", "AdamW");
   notices.emplace_back("the config names no optimizer; using AdamW");
 }
 
-Settled settle(const TrainerArguments& arguments, size_t samples, int ranks,
-               const std::optional<SavedRun>& saved) {
+ResolvedArguments resolve_arguments(const TrainerArguments& arguments, size_t samples, int ranks,
+                                    const std::optional<SavedRun>& saved) {
   check_arguments(arguments);
-  Settled settled = merge_all(arguments, samples, ranks, saved);
-  if (!saved) return settled;
+  ResolvedArguments resolved = merge_all(arguments, samples, ranks, saved);
+  if (!saved) return resolved;
   // The engine would take a default that differs from the saved run's value for a change.
   TrainerArguments resuming = arguments;
   std::vector<std::string> notices;
@@ -292,25 +292,25 @@ Settled settle(const TrainerArguments& arguments, size_t samples, int ranks,
     resuming.assignments.push_back(path + "=" + shown(value));
     notices.push_back("keeping the saved run's " + path + " " + shown(value));
   };
-  const Stated stated = stated_by(arguments);
-  if (!arguments.learning_rate && !stated.rate && !stated.peak) {
-    keep(kRateKey, "trainer.learning_rate", settled.learning_rate);
+  const ConfiguredValues configured = configured_values(arguments);
+  if (!arguments.learning_rate && !configured.learning_rate && !configured.warmup_max_lr) {
+    keep(kRateKey, "trainer.learning_rate", resolved.learning_rate);
   }
-  if (!arguments.weight_decay && !stated.decay) {
-    keep(kDecayKey, "trainer.weight_decay", settled.weight_decay);
+  if (!arguments.weight_decay && !configured.weight_decay) {
+    keep(kDecayKey, "trainer.weight_decay", resolved.weight_decay);
   }
-  if (notices.empty()) return settled;
-  settled = merge_all(resuming, samples, ranks, saved);
-  settled.notices.insert(settled.notices.begin(), notices.begin(), notices.end());
-  return settled;
+  if (notices.empty()) return resolved;
+  resolved = merge_all(resuming, samples, ranks, saved);
+  resolved.notices.insert(resolved.notices.begin(), notices.begin(), notices.end());
+  return resolved;
 }
 
-Stated stated_by(const TrainerArguments& arguments) {
+ConfiguredValues configured_values(const TrainerArguments& arguments) {
   Config config = arguments.config;
   for (const std::string& assignment : arguments.assignments) config.assign(assignment);
-  return {.rate = value_at<double>(config, kRateKey),
-          .peak = value_at<double>(config, kPeakKey),
-          .decay = value_at<double>(config, kDecayKey)};
+  return {.learning_rate = value_at<double>(config, kRateKey),
+          .warmup_max_lr = value_at<double>(config, kPeakKey),
+          .weight_decay = value_at<double>(config, kDecayKey)};
 }
 
 }  // namespace tessera::trainer

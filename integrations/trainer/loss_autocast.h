@@ -8,10 +8,10 @@ namespace tessera::trainer {
 /// While it lives, a loss of LibTorch's that gets fp32 and 16-bit tensors on this thread computes
 /// in fp32. By themselves, `mse_loss` and `huber_loss` throw in backward for such a pair,
 /// `binary_cross_entropy` throws at once, and `soft_margin_loss` rounds.
-class WideLosses {
+class LossAutocast {
  public:
   /// It does nothing for an fp32 model.
-  explicit WideLosses(c10::ScalarType model_dtype);
+  explicit LossAutocast(c10::ScalarType model_dtype);
 
  private:
   c10::impl::ForceDispatchKeyGuard keys_;
