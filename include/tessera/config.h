@@ -47,7 +47,8 @@ class TESSERA_API Config {
   /// The empty object.
   Config();
 
-  /// Reads JSON or Hjson, in UTF-8 or UTF-16.
+  /// Reads JSON or Hjson, in UTF-8. Comments (`#`, `//` and C's block comments), trailing and
+  /// missing commas, single quotes and bare keys all work.
   static Config from_file(const std::filesystem::path& path);
   static Config from_string(std::string_view text);
   /// Takes anything whose `dump()` returns JSON text. `nlohmann::json` dumps NaN as null: unset.
@@ -57,6 +58,7 @@ class TESSERA_API Config {
   }
 
   /// Creates missing sections, and replaces the key under any other spelling that it has.
+  /// What it adds counts towards the limit on nesting, but not towards those on size.
   Config& set(std::string_view path, const Value& value);
   /// Takes "path=value" as typed on a command line. The value is written as in a config file, but
   /// a string needs no quotes; `null` returns the key to its default.

@@ -21,6 +21,9 @@ TESSERA_API void build_deferred(const std::function<ModulePtr()>& build);
 /// Tensors of up to 65,536 elements, integer tables and those from `torch::tensor` are made as
 /// usual. Others have no pointer or accessor while `build` runs, and autograd does not follow what
 /// is computed from them. When it returns, all but parameters have their values.
+///
+/// The result does not depend on the number of ranks. Weights from files are read straight into the
+/// config's dtype.
 template <class Build>
 auto build_deferred(Build&& build) {
   std::optional<decltype(build())> model;

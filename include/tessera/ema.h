@@ -17,6 +17,7 @@ class TESSERA_API Ema {
   Ema(Engine& engine, double decay, const std::string& name = "ema");
   Ema(Ema&&) noexcept;
   Ema& operator=(Ema&&) noexcept;
+  /// With NVMe offload, its space in the swap file is freed only with the engine.
   ~Ema();
 
   /// average = decay * average + (1 - decay) * weights

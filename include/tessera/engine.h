@@ -53,12 +53,14 @@ struct EngineOptions {
   /// By default `World::from_environment()`.
   std::optional<World> world = {};
   /// By default the GPU of the local rank, or the CPU where there is none.
+  /// `initialize` makes that GPU the current one.
   std::optional<at::Device> device = {};
   /// Threads of the CPU update. By default this rank's share of the machine's cores.
   int threads = 0;
   LogSink log = {};
   /// A safetensors file, or a folder of them, that fills the model's parameters and buffers.
   std::filesystem::path weights = {};
+  /// Gets each gather and release at stage 3. An exception from it or from a monitor is a warning.
   WeightSink on_weights = {};
   /// Beside those of the config. Only rank 0's are called.
   std::vector<std::shared_ptr<Monitor>> monitors = {};
@@ -80,6 +82,7 @@ struct StateDictOptions {
 
 struct FreezeOptions {
   /// Thaws the parameters once this many updates have been applied.
+  /// Where rules of `tessera.freeze` overlap, the last one's `until` holds, unless one has none.
   std::optional<int64_t> until_update = {};
 };
 
@@ -100,9 +103,25 @@ TESSERA_API std::ostream& operator<<(std::ostream& out, const std::vector<Parame
 ///
 /// Calls marked *collective* must be made by every rank, in the same order. If one rank makes
 /// another call, throws or dies, the others throw `PeerError`.
+///
+/// An engine or a world may be a global. At exit, a rank lets its GPU finish the collectives that
+/// it has issued, and ends NCCL. Calling `exit` inside a collective call ends the world. A forked
+/// child may exit as it likes. Writing to a dead rank raises no SIGPIPE.
 class TESSERA_API Engine {
  public:
   /// Collective. Moves and casts the model in place, and gives it rank 0's weights and buffers.
+  ///
+  /// Master weights start from the weights as rounded to 16 bits. Two trainable tensors over the
+  /// same memory, as `set_data` makes them, are refused. If the model later gains or replaces a
+  /// parameter, the next update, save or load is refused.
+  ///
+  /// The ranks' configs may differ only in `nvme_path`, `tessera.trace` and the monitors' folders.
+  /// If a parameter's dtype differs between ranks, there is a warning; for a buffer, it is an
+  /// error. The memory check counts cgroup limits and all ranks on the machine.
+  ///
+  /// After an exception, the model and your optimizers are still usable. If a factory or the ranks'
+  /// hyperparameters were refused, the model has already been moved and cast, and at stage 3 a
+  /// deferred model stays sharded.
   static Engine initialize(const ModulePtr& model, const Config& config,
                            const EngineOptions& options = {});
 
@@ -113,6 +132,17 @@ class TESSERA_API Engine {
 
   /// Returns `fn(inputs...)`, run with tensor inputs on the device, under the caller's autocast or
   /// else the config's. Collective at stage 3, in evaluation too.
+  ///
+  /// It is collective at every stage if the model has a `SyncBatchNorm`, or an `Embedding` or
+  /// `EmbeddingBag` with `max_norm`, whose rows every rank rescales if any rank looks them up. The
+  /// caller's own autocast does not turn on loss scaling; only fp16 in the config does.
+  ///
+  /// At stage 3:
+  /// - `fn` must not call `backward`, `step` or a save.
+  /// - A weight's pointer is valid only just after an operator has used it. A write through it
+  ///   would be lost, so the first pass and every hundredth look for one and throw.
+  /// - A call without gradients repeats all the gathers of the last such call, even if it needs
+  ///   fewer.
   template <class Fn, class... Inputs>
   auto forward(Fn&& fn, Inputs&&... inputs) {
     std::tuple<decltype(prepare(std::forward<Inputs>(inputs)))...> ready(
@@ -132,6 +162,14 @@ class TESSERA_API Engine {
 
   /// Collective. Call it after every micro-batch: it updates on the accumulation boundary, unless
   /// a gradient is non-finite on some rank or every micro-batch had weight 0.
+  ///
+  /// A parameter that has a gradient is updated even if you have frozen it since. An optimizer that
+  /// got no gradient does nothing, and its schedule waits. If no parameter got one, it warns.
+  ///
+  /// It throws before the update if a hyperparameter is not finite, or if the ranks differ in their
+  /// hyperparameters, groups, frozen parameters, weights or the decay of an `Ema`. Weights are also
+  /// compared before `state_dict`, `get_parameter` and a save. A write to a frozen weight through
+  /// `data()` or a pointer is found only within 100 updates.
   StepResult step();
 
   /// Drops the gradients of the open accumulation window, and starts it afresh. Every rank must.
@@ -140,6 +178,7 @@ class TESSERA_API Engine {
   /// Whether the next `step` updates.
   bool is_gradient_accumulation_boundary() const;
   /// Makes the next `step` update, on however many micro-batches the window then holds.
+  /// Call it before or after the `step` of the window's last micro-batch, and then call `step`.
   void close_accumulation_window();
   /// Overrides the count of micro-batches until it is called again; `std::nullopt` restores it.
   void set_gradient_accumulation_boundary(std::optional<bool> boundary);
@@ -148,6 +187,20 @@ class TESSERA_API Engine {
   void set_train_micro_batch_size(int64_t size);
 
   /// The main optimizer or a named one. Its groups' options are read at every update.
+  ///
+  /// Changes to its `state()` take effect before the engine next updates, saves or reads the state.
+  /// Where the real state is sharded or on another rank, `state()` holds stand-ins, which are
+  /// entries of the usual class without values.
+  /// - You may erase, clear, insert or replace entries or their tensors, or use `torch::load`, on
+  ///   every rank or on one. It is an error if one rank erases an entry that another inserts, or if
+  ///   they give it different step counts. If they give it different tensors, one rank's are used.
+  /// - Reading, editing or saving a stand-in's tensor throws, as does moving it to another entry.
+  /// - In a fused optimizer, a stand-in's `step()` is the true count, and you may set it. In a
+  ///   `PerTensorOptimizer` it is -1, and only the rank with the real entry can set it.
+  /// - A `PerTensorOptimizer` gets stand-ins only on ranks that step some tensor, and only if its
+  ///   entries are of one class with `clone` and `serialize`. Otherwise, erase on every rank.
+  /// - Any other opaque optimizer has all its entries on rank 0, and none elsewhere.
+  /// - A fused optimizer that the config built refuses `torch::load` and `torch::save`.
   std::shared_ptr<torch::optim::Optimizer> optimizer(const std::string& name = {}) const;
   /// Replaces that optimizer's scheduler, or with `{}` removes it. The engine steps it after each
   /// applied update.
@@ -155,6 +208,7 @@ class TESSERA_API Engine {
   /// Collective. Steps a `ReduceLROnPlateauScheduler` with the mean of the ranks' metrics.
   void step_scheduler(double metric, const std::string& name = {});
   /// Appends a group to that optimizer, moving its parameters out of the optimizer's other groups.
+  /// `add_param_group` on your own optimizer works too.
   void add_parameter_group(const ParameterGroup& group, const std::string& name = {});
   /// Stops or resumes training the parameters that fit `patterns`. Their optimizer state is kept.
   void freeze(const std::vector<std::string>& patterns, const FreezeOptions& options = {});
@@ -174,12 +228,19 @@ class TESSERA_API Engine {
   /// "step", on the host. Empty before its first update.
   StateDict get_optimizer_state(const std::string& name);
   /// Collective. The parameters that fit `patterns` start again as before their first update.
+  /// State that the optimizer's constructor built is restored if each of its tensors was filled
+  /// with one number; otherwise the call is refused. Neither this call nor the next reaches what an
+  /// optimizer keeps outside `state()`.
   void reset_optimizer_state(const std::vector<std::string>& patterns);
   /// Collective. Gives the parameters that fit `patterns` rank 0's entries of `state`, named as by
   /// `get_optimizer_state`. Each has the parameter's shape, or is one number for all its elements.
   void set_optimizer_state(const std::vector<std::string>& patterns, const StateDict& state);
   /// Collective. Runs `fn` with the parameters that fit `patterns` whole, at any stage. Rank 0's
   /// edits to them persist on every rank.
+  ///
+  /// As in LibTorch, a view or a `data()` taken before `set_data` keeps the old values, so you can
+  /// swap a weight out and back. At stage 3, make the first swap inside this call. Outside it, the
+  /// view follows the weight, and swapping it back is an error.
   void with_gathered(const std::vector<std::string>& patterns, const std::function<void()>& fn);
 
   /// Collective. Saves all that training needs to go on, and returns the checkpoint's folder.
@@ -193,6 +254,7 @@ class TESSERA_API Engine {
   std::optional<LoadReport> load_checkpoint(const std::filesystem::path& folder,
                                             const LoadOptions& options = {});
   /// Makes later saves and loads carry `state` under this name.
+  /// A load warns if a state or an `Ema` exists only in the engine or only in the checkpoint.
   void register_state(const std::string& name, Stateful state);
   /// Collective. Loads parameters and buffers alone, a slice at a time, from a checkpoint or from
   /// safetensors files: one, an index or a folder.
@@ -229,6 +291,8 @@ class TESSERA_API Engine {
   bool was_step_applied() const;
   /// Accumulation boundaries so far, skipped updates included.
   int64_t global_steps() const;
+  /// Samples up to the last boundary, over all ranks. Each micro-batch counts at its configured
+  /// size, even if it had fewer samples.
   int64_t global_samples() const;
   int64_t micro_steps() const;
   int64_t skipped_steps() const;

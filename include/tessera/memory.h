@@ -31,6 +31,12 @@ struct MemoryUse {
 };
 
 /// What the engine holds on one rank. Activations are not the engine's.
+///
+/// When the CPU computes, tensors of 32 KiB or more that `forward` and `backward` make come from an
+/// arena on huge pages, unless `tessera.recycle_memory` is false. They are ordinary tensors, and
+/// may outlive the engine. The arena reserves as much address space as the machine has memory,
+/// stays as large as recent passes needed, and is released with the last engine. It is not used
+/// under `ulimit -v`, AddressSanitizer or LibTorch's memory profiler.
 struct TESSERA_API MemoryReport {
   MemoryUse of(MemoryKind kind, MemoryTier tier) const;
   /// Summed over the tiers.
@@ -38,10 +44,14 @@ struct TESSERA_API MemoryReport {
 
   std::array<std::array<MemoryUse, kMemoryTiers>, kMemoryKinds> use = {};
   /// The part of the host's bytes that is locked in memory.
+  /// Pinned buffers are allocated once, at their exact size, on the GPU's NUMA node.
   int64_t pinned_bytes = 0;
 };
 
 /// At stage 3: a unit of weights became whole on this rank, or ceased to be.
+///
+/// On a GPU, an RNN module is always a unit by itself. Where CPU ranks communicate over TCP, the
+/// default unit is at least a sixth of the model or 2^22 elements, whichever is less.
 struct WeightEvent {
   enum class Action { gather, release };
 

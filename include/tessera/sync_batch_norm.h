@@ -15,6 +15,8 @@ namespace tessera {
 /// in size. It has the options and the tensor names of LibTorch's BatchNorm.
 ///
 /// Wherever it uses batch statistics, its forward and backward are collective.
+/// A finite micro-batch counts in its running statistics even if `backward` gives it weight 0,
+/// since the other ranks' samples have already been normalised with it.
 class TESSERA_API SyncBatchNormImpl : public torch::nn::Cloneable<SyncBatchNormImpl> {
  public:
   /// `world` is by default that of the engine in whose `forward` it first runs, or else
