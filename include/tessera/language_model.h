@@ -32,7 +32,7 @@ class TESSERA_API LanguageModel : public torch::nn::Module {
   at::Tensor loss(const at::Tensor& tokens, const at::Tensor& targets);
 
   virtual int64_t vocab() const = 0;
-  /// The longest sequence that it takes.
+  /// The longest sequence that it takes: `max_position_embeddings`, or more with RoPE scaling.
   virtual int64_t positions() const = 0;
 };
 
@@ -60,6 +60,12 @@ struct PretrainedOptions {
 
 /// The GPT-2, Llama, Mistral or Qwen2 model of a Hugging Face folder, in training mode. Throws
 /// `UsageError` for a folder that it does not support, and `FileError` for a damaged one.
+///
+/// The weights are model.safetensors, shards with an index, or what `transformers_weights` in
+/// config.json names. A tied head may be stored as the embedding, as `lm_head.weight`, or as both
+/// with equal values. RoPE scaling is read from `rope_scaling` or `rope_parameters`. Attention is
+/// LibTorch's `scaled_dot_product_attention`. Partial or interleaved RoPE, cross-attention and
+/// pruned heads are refused, as is a tensor that is missing, unexpected or of the wrong shape.
 TESSERA_API std::shared_ptr<LanguageModel> from_pretrained(const std::filesystem::path& folder,
                                                            const PretrainedOptions& options = {});
 
@@ -75,6 +81,11 @@ struct SavePretrainedOptions {
 /// Collective. Rank 0 writes the engine's model, a tensor at a time, as a folder that
 /// `transformers` loads: with adapters merged into the weights, and the tokenizer of the folder
 /// that the model came from. It refuses to write into that folder.
+///
+/// An earlier export is replaced only once the new files are complete. If the model came from a
+/// folder, tokenizer and generation files which that folder lacks are then removed; other files
+/// stay. No file gets wider read permissions than its source. The built-in GPT exports as GPT-2,
+/// without a tokenizer.
 TESSERA_API void save_pretrained(Engine& engine, const std::filesystem::path& folder,
                                  const SavePretrainedOptions& options = {});
 

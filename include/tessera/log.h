@@ -12,6 +12,7 @@ enum class LogLevel {
 };
 
 /// Receives one line at a time, without a line end. The default sink writes to standard error.
+/// In the line of `wall_clock_breakdown`, "fwd" leaves out calls without gradients.
 using LogSink = std::function<void(LogLevel, std::string_view)>;
 
 }  // namespace tessera

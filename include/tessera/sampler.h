@@ -47,7 +47,8 @@ class TESSERA_API DistributedSampler : public torch::data::samplers::Sampler<> {
 
   /// Moves the position past the oldest batch that `next` gave, and returns how many samples it has
   /// for this rank: the weight for `Engine::backward`. Batches that a loader has only read ahead
-  /// are thus not lost when a run is saved.
+  /// are thus not lost when a run is saved. With `SyncBatchNorm`, cut the batch to that many
+  /// samples, so that a filler stays out of the other ranks' statistics.
   int64_t advance();
   Position position() const;
   void seek(Position position);

@@ -44,6 +44,11 @@ class Task {
   /// Takes a LibTorch dataset that has a size. Where its examples are tensors, `score` gets them
   /// stacked, as (data, target) or as one `Example`: on the engine's device, with floating-point
   /// data in its dtype and floating-point targets in fp32. A batch of another type comes as it is.
+  ///
+  /// Targets stay in fp32 because bf16 would move one near 1000 by up to 2. Under a `Trainer`,
+  /// LibTorch's losses take a 16-bit output with an fp32 target and return fp32. Cast a target that
+  /// also goes into the model with `target.to(data.dtype())`. A dataset of single tensors counts as
+  /// data, so keep targets out of it.
   template <class Dataset, class Fn>
   requires(!std::integral<Dataset>) Task(Dataset dataset, Fn score) {
     const std::optional<size_t> size = dataset.size();

@@ -19,6 +19,10 @@ class TokenFile;
 
 /// A memory-mapped token file, as tools/make_tokens.py writes, cut into consecutive sequences.
 /// Copies share the mapping, and several threads may read at once.
+///
+/// The inputs of sequence i start at token i * length, so every token but the first is a target
+/// once. The script may replace the file during a run, which goes on reading the old one. If the
+/// file is truncated in place, a read throws `FileError`, or raises SIGBUS before Linux 5.14.
 class TESSERA_API TokenDataset : public torch::data::datasets::Dataset<TokenDataset> {
  public:
   /// Throws `UsageError` for another kind of file, and `FileError` for a missing or damaged one.
@@ -31,7 +35,8 @@ class TESSERA_API TokenDataset : public torch::data::datasets::Dataset<TokenData
 
   /// Of the tokenizer that made the file.
   int64_t vocab() const;
-  /// Throws `FileError` unless the file suits a pretrained model of that vocabulary.
+  /// Throws `FileError` unless the file suits a pretrained model of that vocabulary: its own must
+  /// be no larger, and at most 1024 smaller. `tessera train` makes this check.
   void require_vocab(int64_t model_vocab) const;
 
  private:

@@ -21,6 +21,7 @@ class Trainer;
 /// Combined over all batches and ranks, and the same on every rank.
 using Metrics = std::map<std::string, double>;
 
+/// One step, even a skipped one. In metrics.jsonl, a loss that is not finite is null.
 struct StepReport {
   int64_t step = 0;   ///< From 1.
   int64_t epoch = 0;  ///< From 0.
@@ -66,7 +67,9 @@ struct TrainerOptions {
 /// throw `PeerError`.
 class TESSERA_API Trainer {
  public:
-  /// Joins the ranks, and throws `UsageError` or `ConfigError` for arguments that do not fit.
+  /// Joins the ranks, and throws `UsageError` or `ConfigError` for arguments that do not fit. All
+  /// ranks must see the same output folder, and agree on the size of the data, the seed, `shuffle`,
+  /// `drop_last` and `eval_batch_size`.
   Trainer(const ModulePtr& model, const TrainerArguments& arguments, TrainerOptions options);
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
