@@ -74,7 +74,7 @@ PreparedUpdate prepare(const UpdateJob& job) {
                           .gradient_scale = job.gradient_scale,
                           .adopt_edits = job.adopt_edits && job.weights.data != nullptr};
   for (int slot = 0; slot < kStateSlots; ++slot) {
-    if (state_name(job.rule, slot) != nullptr) prepared.state[slot] = job.state[slot];
+    if (state_spec(job.rule).uses(slot)) prepared.state[slot] = job.state[slot];
   }
   return prepared;
 }

@@ -1,6 +1,6 @@
 #include "kernels/rules.h"
 
-#include <array>
+#include <algorithm>
 
 namespace tessera::kernels {
 namespace {
@@ -24,16 +24,12 @@ StateNames state_names(const RmsProp& rule) {
 
 }  // namespace
 
-const char* state_name(const Rule& rule, int slot) {
-  return std::visit([](const auto& held) { return state_names(held); }, rule).at(slot);
+int StateSpec::buffers() const {
+  return kStateSlots - static_cast<int>(std::ranges::count(names, nullptr));
 }
 
-int state_arrays(const Rule& rule) {
-  int arrays = 0;
-  for (int slot = 0; slot < kStateSlots; ++slot) {
-    if (state_name(rule, slot) != nullptr) ++arrays;
-  }
-  return arrays;
+StateSpec state_spec(const Rule& rule) {
+  return {std::visit([](const auto& held) { return state_names(held); }, rule)};
 }
 
 }  // namespace tessera::kernels

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <variant>
 
@@ -57,13 +58,19 @@ struct RmsProp {
 
 using Rule = std::variant<Adam, Sgd, Lion, Adagrad, RmsProp>;
 
-/// A rule keeps up to this many fp32 arrays, all zero before step 1. Each has a fixed slot, in the
-/// order given above, whether or not the earlier ones are in use.
 inline constexpr int kStateSlots = 3;
 
-/// LibTorch's name for what `rule` keeps in `slot`, or null if it keeps nothing there.
-const char* state_name(const Rule& rule, int slot);
-/// How many slots `rule` uses.
-int state_arrays(const Rule& rule);
+/// The buffers that a rule keeps for each parameter. Allocation, checkpoints and the memory
+/// estimate all read this. Each buffer is fp32, has the parameter's size, and is zero before
+/// step 1.
+struct StateSpec {
+  bool uses(int slot) const { return names.at(slot) != nullptr; }
+  int buffers() const;
+
+  /// LibTorch's names, or null. A buffer keeps its slot whether or not the earlier ones are in use.
+  std::array<const char*, kStateSlots> names = {};
+};
+
+StateSpec state_spec(const Rule& rule);
 
 }  // namespace tessera::kernels

@@ -32,39 +32,39 @@ void Lease::finish() {
     if (access_ == Access::modify) array.accumulate(range_, values_, 1, /*keep=*/false);
     return;
   }
-  Store& store = *array.store_;
-  Fence done = arrival_;
+  OffloadContext& context = *array.context_;
+  Event done = arrival_;
   if (access_ == Access::modify) {
     const int64_t bytes = array.bytes(range_);
     if (array.file_) {
       const auto write = [&array, range = range_, from = values_] {
         array.write_file(range, from);
       };
-      done = store.transfer(store.writer_, Lane::writes, "swap out", bytes, write, {arrival_});
+      done = context.transfer(context.writer_, Lane::writes, "swap out", bytes, write, {arrival_});
     } else {
       const auto upload = [&] { array[range_].copy_(values_, /*non_blocking=*/true); };
-      done = store.transfer(store.upload_, Lane::writes, "upload", bytes, upload, {arrival_});
+      done = context.transfer(context.upload_, Lane::writes, "upload", bytes, upload, {arrival_});
     }
     array.note(range_, Access::modify, done);
   }
   array.pool().give_back(std::exchange(buffer_, {}), done);
 }
 
-Array::Array(Store& store, MemoryKind kind, const Placement& placement, at::ScalarType dtype,
-             Range range)
-    : store_(&store), dtype_(dtype), range_(range), file_(placement.file) {
+Array::Array(OffloadContext& context, MemoryKind kind, const Placement& placement,
+             at::ScalarType dtype, Range range)
+    : context_(&context), dtype_(dtype), range_(range), file_(placement.file) {
   if (file_) {
     file_offset_ = file_->reserve(bytes(range));
-    store.ledger().count(kind, MemoryTier::nvme, bytes(range));
+    context.tracker().count(kind, MemoryTier::nvme, bytes(range));
   } else if (placement.device.is_cpu() && kind == MemoryKind::weights) {
-    values_ = store.allocate_for_transfer(kind, dtype, range.size());
+    values_ = context.allocate_for_transfer(kind, dtype, range.size());
   } else {
-    values_ = store.ledger().allocate(kind, placement.device, dtype, range.size());
+    values_ = context.tracker().allocate(kind, placement.device, dtype, range.size());
   }
 }
 
-Array::Array(Store& store, at::Tensor values, Range range)
-    : store_(&store), dtype_(values.scalar_type()), range_(range), values_(std::move(values)) {}
+Array::Array(OffloadContext& context, at::Tensor values, Range range)
+    : context_(&context), dtype_(values.scalar_type()), range_(range), values_(std::move(values)) {}
 
 at::Tensor Array::operator[](Range part) const {
   return values_.narrow(0, part.begin - range_.begin, part.size());
@@ -87,16 +87,16 @@ Lease Array::lease(Range part, Access access, at::Device device) {
   }
   lease.buffer_ = pool().take();
   lease.values_ = typed(lease.buffer_, dtype_, part.size());
-  std::vector<Fence> after = pending(part, access);
+  std::vector<Event> after = pending(part, access);
   if (file_) {
     const auto fetch = [this, part, out = lease.values_] { read_file(part, out); };
     lease.arrival_ =
-        store_->transfer(store_->reader_, Lane::reads, "swap in", bytes(part), fetch, after);
+        context_->transfer(context_->reader_, Lane::reads, "swap in", bytes(part), fetch, after);
   } else {
-    after.push_back(Fence::now(values_.device()));
+    after.push_back(Event::now(values_.device()));
     const auto fetch = [&] { lease.values_.copy_((*this)[part], /*non_blocking=*/true); };
     lease.arrival_ =
-        store_->transfer(store_->download_, Lane::reads, "download", bytes(part), fetch, after);
+        context_->transfer(context_->download_, Lane::reads, "download", bytes(part), fetch, after);
   }
   return lease;
 }
@@ -111,17 +111,17 @@ void Array::read(Range part, const at::Tensor& out) {
       return;
     }
     out.copy_((*this)[part], /*non_blocking=*/uploads);
-    if (uploads) note(part, Access::read, Fence::now(out.device()));
+    if (uploads) note(part, Access::read, Event::now(out.device()));
     return;
   }
-  const std::vector<Range> chunks = part.chunks(store_->options().chunk_numel);
+  const std::vector<Range> chunks = part.chunks(context_->options().chunk_numel);
   Lease next;
   for (size_t i = 0; i < chunks.size(); ++i) {
     Lease current = i == 0 ? lease(chunks[0], Access::read, at::kCPU) : std::exchange(next, {});
     if (i + 1 < chunks.size()) next = lease(chunks[i + 1], Access::read, at::kCPU);
     out.narrow(0, chunks[i].begin - part.begin, chunks[i].size())
         .copy_(current[chunks[i]], /*non_blocking=*/uploads);
-    pool().give_back(current.buffer_, Fence::now(out.device()));
+    pool().give_back(current.buffer_, Event::now(out.device()));
   }
 }
 
@@ -132,46 +132,46 @@ void Array::write(Range part, const at::Tensor& values) {
 }
 
 void Array::accumulate(Range part, const at::Tensor& values, float factor, bool keep) {
-  for (const Range& chunk : part.chunks(store_->options().chunk_numel)) {
-    const at::Tensor buffer = store_->transit_.take();
+  for (const Range& chunk : part.chunks(context_->options().chunk_numel)) {
+    const at::Tensor buffer = context_->transit_.take();
     const at::Tensor addend = typed(buffer, values.scalar_type(), chunk.size());
     addend.copy_(values.narrow(0, chunk.begin - part.begin, chunk.size()), /*non_blocking=*/true);
     const auto add = [this, chunk, addend, factor, keep] {
       const bool as_it_is = !keep && factor == 1 && addend.scalar_type() == dtype_;
       if (file_ && as_it_is) return write_file(chunk, addend);
-      const at::Tensor scratch = file_ ? store_->scratch_.take() : at::Tensor();
+      const at::Tensor scratch = file_ ? context_->scratch_.take() : at::Tensor();
       TensorSum sum{.out = file_ ? typed(scratch, dtype_, chunk.size()) : (*this)[chunk]};
       if (keep && file_) read_file(chunk, sum.out);
       if (keep) sum.terms.push_back({sum.out});
       sum.terms.push_back({addend, factor});
-      weighted_sum({&sum, 1}, store_->options().threads);
+      weighted_sum({&sum, 1}, context_->options().threads);
       if (!file_) return;
       write_file(chunk, sum.out);
-      store_->scratch_.give_back(scratch, {});
+      context_->scratch_.give_back(scratch, {});
     };
-    std::vector<Fence> after = pending(chunk, Access::modify);
-    after.push_back(Fence::now(values.device()));
-    const Fence done =
-        store_->transfer(store_->writer_, Lane::writes, "accumulate", bytes(chunk), add, after);
+    std::vector<Event> after = pending(chunk, Access::modify);
+    after.push_back(Event::now(values.device()));
+    const Event done =
+        context_->transfer(context_->writer_, Lane::writes, "accumulate", bytes(chunk), add, after);
     note(chunk, Access::modify, done);
-    store_->transit_.give_back(buffer, done);
+    context_->transit_.give_back(buffer, done);
   }
 }
 
-std::vector<Fence> Array::pending(Range part, Access access) const {
-  std::vector<Fence> fences;
+std::vector<Event> Array::pending(Range part, Access access) const {
+  std::vector<Event> events;
   for (const Transfer& transfer : transfers_) {
     const bool both_read = access == Access::read && transfer.access == Access::read;
-    if (!both_read && !(transfer.range & part).empty()) fences.push_back(transfer.done);
+    if (!both_read && !(transfer.range & part).empty()) events.push_back(transfer.done);
   }
-  return fences;
+  return events;
 }
 
 void Array::join(Range part, Access access, at::Device device) const {
-  for (const Fence& fence : pending(part, access)) fence.join(device);
+  for (const Event& event : pending(part, access)) event.join(device);
 }
 
-void Array::note(Range part, Access access, Fence done) {
+void Array::note(Range part, Access access, Event done) {
   const bool crowded = transfers_.size() >= kTransfersKept;
   std::erase_if(transfers_, [&](const Transfer& earlier) {
     const bool superseded = access == Access::modify && (earlier.range & part) == earlier.range;

@@ -5,9 +5,9 @@
 #include <memory>
 #include <vector>
 
+#include "offload/context.h"
 #include "offload/host/swap_file.h"
 #include "offload/range.h"
-#include "offload/store.h"
 
 namespace tessera::offload {
 
@@ -42,7 +42,7 @@ class Lease {
   Access access_ = Access::read;
   at::Tensor values_;
   at::Tensor buffer_;  ///< Behind `values_`, if they are a copy on the host.
-  Fence arrival_;
+  Event arrival_;
 };
 
 /// A flat array on any tier, indexed from `range.begin`. It orders its own transfers among
@@ -52,12 +52,12 @@ class Array {
   /// No array: see `operator bool`.
   Array() = default;
   /// Zeros. Host weights are pinned, as they are all that an accelerator reads in place.
-  Array(Store& store, MemoryKind kind, const Placement& placement, at::ScalarType dtype,
+  Array(OffloadContext& context, MemoryKind kind, const Placement& placement, at::ScalarType dtype,
         Range range);
   /// Stands for `values`, which hold `range`.
-  Array(Store& store, at::Tensor values, Range range);
+  Array(OffloadContext& context, at::Tensor values, Range range);
 
-  explicit operator bool() const { return store_ != nullptr; }
+  explicit operator bool() const { return context_ != nullptr; }
   at::ScalarType dtype() const { return dtype_; }
   bool rests_on(at::Device device) const { return values_.defined() && values_.device() == device; }
   /// The values themselves, where they rest in memory, with no regard for transfers.
@@ -75,24 +75,24 @@ class Array {
   void accumulate(Range part, const at::Tensor& values, float factor, bool keep);
 
   /// The transfers that an access to `part` must follow.
-  std::vector<Fence> pending(Range part, Access access) const;
+  std::vector<Event> pending(Range part, Access access) const;
 
  private:
   friend class Lease;
   struct Transfer {
     Range range;
     Access access;
-    Fence done;
+    Event done;
   };
 
   void join(Range part, Access access, at::Device device) const;
-  void note(Range part, Access access, Fence done);
+  void note(Range part, Access access, Event done);
   int64_t bytes(Range part) const;
   void read_file(Range part, const at::Tensor& out) const;
   void write_file(Range part, const at::Tensor& values) const;
-  BufferPool& pool() const { return file_ ? store_->swap_ : store_->transit_; }
+  BufferPool& pool() const { return file_ ? context_->swap_ : context_->transit_; }
 
-  Store* store_ = nullptr;
+  OffloadContext* context_ = nullptr;
   at::ScalarType dtype_ = at::kFloat;
   Range range_;
   at::Tensor values_;

@@ -41,7 +41,7 @@ at::Tensor edited(const at::Tensor& master, const at::Tensor& weights) {
 void update_one(const TensorUpdate& job) {
   State<at::Tensor> state;
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
-    if (kernels::state_name(job.rule, slot) != nullptr) state[slot] = flat(job.state[slot]);
+    if (kernels::state_spec(job.rule).uses(slot)) state[slot] = flat(job.state[slot]);
   }
   at::Tensor master = flat(job.master);
   if (job.adopt_edits && job.weights.defined()) master = edited(master, job.weights);

@@ -96,7 +96,7 @@ kernels::UpdateJob update_job(const TensorUpdate& job, Operands& operands) {
                                            : kernels::Output{},
                             .adopt_edits = job.adopt_edits};
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
-    if (const char* name = kernels::state_name(job.rule, slot)) {
+    if (const char* name = kernels::state_spec(job.rule).names.at(slot)) {
       result.state[slot] = operands.floats(name, job.state[slot], numel);
     }
   }

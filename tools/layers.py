@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from pathlib import Path
 
 LAYERS = ("kernels", "offload", "zero", "engine", "integrations")  # From the bottom up.
@@ -79,19 +80,45 @@ def objection(include: Include) -> str | None:
     return None
 
 
-def cycles(includes: list[Include]) -> Iterator[str]:
-    graph: dict[Path, list[Path]] = {}
-    for include in includes:
-        if include.target is not None:
-            graph.setdefault(include.source, []).append(include.target)
+def rings_in(graph: dict[Path, list[Path]]) -> Iterator[list[Path]]:
+    """Each starts and ends with the same node, and each of its nodes depends on the next."""
     while True:
         try:
             TopologicalSorter(graph).prepare()
             return
         except CycleError as error:
-            ring = error.args[1][::-1]  # Each includes the next.
-            yield "an include cycle: " + " -> ".join(map(str, ring))
+            ring = error.args[1][::-1]
+            yield ring
             graph[ring[0]].remove(ring[1])
+
+
+def file_cycles(includes: list[Include]) -> Iterator[str]:
+    graph: dict[Path, list[Path]] = {}
+    for include in includes:
+        if include.target is not None:
+            graph.setdefault(include.source, []).append(include.target)
+    for ring in rings_in(graph):
+        yield "an include cycle: " + " -> ".join(map(str, ring))
+
+
+def engine_folder_of(file: Path | None) -> Path | None:
+    """Its subfolder of engine/, or engine/ itself for a file outside them."""
+    if file is None or file.parts[0] != "engine":
+        return None
+    return Path(*file.parent.parts[:2])
+
+
+def folder_cycles(includes: list[Include]) -> Iterator[str]:
+    examples: dict[tuple[Path, Path], Include] = {}
+    graph: dict[Path, list[Path]] = {}
+    for include in includes:
+        source, target = engine_folder_of(include.source), engine_folder_of(include.target)
+        if source and target and source != target and (source, target) not in examples:
+            examples[source, target] = include
+            graph.setdefault(source, []).append(target)
+    for ring in rings_in(graph):
+        links = "; ".join(str(examples[link]) for link in pairwise(ring))
+        yield "a cycle between folders: " + " -> ".join(map(str, ring)) + f" ({links})"
 
 
 def main() -> int:
@@ -108,7 +135,7 @@ def main() -> int:
         parser.error(f"there are no sources in {root}; name the project's root")
     includes = [include for source in sources for include in read_includes(root, source)]
     problems = [f"{include}, but {rule}" for include in includes if (rule := objection(include))]
-    problems += cycles(includes)
+    problems += [*file_cycles(includes), *folder_cycles(includes)]
     print("\n".join(problems) or f"{len(includes)} includes in {len(sources)} files are in order")
     return 1 if problems else 0
 

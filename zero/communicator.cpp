@@ -3,9 +3,8 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
-
-#include "offload/compute.h"
 
 namespace tessera::zero {
 namespace {
@@ -13,226 +12,284 @@ namespace {
 /// Through shared memory, what one exchange brings should still be in the cache when it is summed.
 constexpr int64_t kHostRoundNumel = 1 << 19;
 
-at::Tensor cut(const Piece& piece, Range part) {
-  return piece.values.narrow(0, part.begin - piece.range.begin, part.size());
+at::Tensor cut(const GradSlice& slice, Range part) {
+  return slice.values.narrow(0, part.begin - slice.range.begin, part.size());
 }
 
-/// The first piece that ends after `position`.
-Pieces::const_iterator piece_from(const Pieces& pieces, int64_t position) {
-  return std::ranges::upper_bound(pieces, position, {},
-                                  [](const Piece& piece) { return piece.range.end; });
+/// The first slice that ends after `position`.
+GradSlices::const_iterator slice_from(const GradSlices& slices, int64_t position) {
+  return std::ranges::upper_bound(slices, position, {},
+                                  [](const GradSlice& slice) { return slice.range.end; });
 }
 
-int64_t round_numel_of(const Plan& plan, int ranks, const Channel& channel) {
+int64_t round_numel_of(const Plan& plan, int ranks, const CommStream& stream) {
   const int64_t share = (plan.unit_numel / ranks / kAlignment + 1) * kAlignment;
   // However small the units, a large tensor should not take thousands of exchanges.
   constexpr int64_t kLeast = 1 << 12;
-  return std::max(kLeast, channel.stages() ? std::min(share, kHostRoundNumel) : share);
-}
-
-/// Work with at most one exchange, at its end.
-template <class Work>
-Rounds once(Work work) {
-  return [work = std::move(work), begun = false]() mutable -> std::optional<Exchange> {
-    if (std::exchange(begun, true)) return {};
-    return work();
-  };
+  return std::max(kLeast, stream.stages() ? std::min(share, kHostRoundNumel) : share);
 }
 
 }  // namespace
 
-/// The rounds of one `reduce`.
-class Communicator::Reduction {
+/// The rounds of one `reduce_scatter`.
+class Communicator::ReduceScatter {
  public:
-  Reduction(Communicator& owner, Unit& unit, std::shared_ptr<const Pieces> pieces,
-            at::ScalarType wire, std::vector<float> factors, bool keep)
+  ReduceScatter(Communicator& owner, Unit& unit, std::shared_ptr<const GradSlices> slices,
+                at::ScalarType wire, std::vector<float> factors, bool keep)
       : owner_(owner),
         unit_(unit),
-        pieces_(std::move(pieces)),
+        slices_(std::move(slices)),
         wire_(wire),
         factors_(std::move(factors)),
+        weight_(std::accumulate(factors_.begin(), factors_.end(), 0.0F)),
         keep_(keep) {}
 
-  std::optional<Exchange> operator()() {
+  bool operator()(Group& group) {
     if (!round_.empty()) add_up();
     round_ = {round_.end, std::min(round_.end + owner_.round_numel_, unit_.shard(0).end)};
-    if (round_.empty()) return {};
-    Exchange exchange{std::vector<at::Tensor>(owner_.size_), std::vector<at::Tensor>(owner_.size_)};
-    for (int rank = 0; rank < owner_.size_; ++rank) {
-      if (rank == owner_.rank_) continue;
-      if (factors_[owner_.rank_] != 0) {
-        exchange.sends[rank] = owner_.outgoing(*pieces_, part_of(rank), wire_, rank);
-      }
-      if (factors_[rank] != 0) exchange.receives[rank] = inbox(rank);
+    if (round_.empty()) return false;
+    terms_.assign(owner_.size_, {});
+    if (!owner_.packs_) {
+      send_in_place(group);
+    } else if (wire_ != at::kFloat && owner_.keeps_16_bits_) {
+      send_by_all_to_all(group);
+    } else {
+      sum_on_the_way(group);
     }
-    return exchange;
+    return true;
   }
 
  private:
+  /// What this rank has to add for one rank, once the round's collective has ended.
+  struct Term {
+    GradSlices received = {};  ///< None where it is this rank's own slices.
+    float factor = 0;
+  };
+
   Range part_of(int rank) const {
     const int64_t begin = unit_.shard(rank).begin;
     return {begin + round_.begin, begin + round_.end};
   }
 
-  at::Tensor inbox(int rank) { return owner_.box(owner_.inboxes_, rank, wire_, round_.size()); }
+  void expect(int rank, const at::Tensor& values, float factor) {
+    terms_[rank] = {{{part_of(owner_.rank_), values}}, factor};
+  }
+
+  void send_in_place(Group& group) {
+    std::vector<at::Tensor> sends(owner_.size_);
+    std::vector<at::Tensor> receives(owner_.size_);
+    terms_[owner_.rank_].factor = factors_[owner_.rank_];
+    for (int rank = 0; rank < owner_.size_; ++rank) {
+      if (rank == owner_.rank_) continue;
+      if (factors_[owner_.rank_] != 0) sends[rank] = outgoing(rank);
+      if (factors_[rank] == 0) continue;
+      receives[rank] = box(owner_.inboxes_[rank]);
+      expect(rank, receives[rank], factors_[rank]);
+    }
+    group.send_receive(sends, receives);
+  }
+
+  at::Tensor box(at::Tensor& buffer) {
+    return owner_.scratch(buffer, owner_.round_numel_, wire_, round_.size());
+  }
+
+  at::Tensor outgoing(int rank) {
+    const Range part = part_of(rank);
+    const auto first = slice_from(*slices_, part.begin);
+    if (first != slices_->end() && (first->range & part) == part &&
+        first->values.scalar_type() == wire_) {
+      return cut(*first, part);
+    }
+    at::Tensor copy = box(owner_.outboxes_[rank]);
+    owner_.add({part, copy}, /*keep=*/false, {{slices_.get(), 1}});
+    return copy;
+  }
+
+  void send_by_all_to_all(Group& group) {
+    const at::Tensor buffer = packed(wire_, 2 * int64_t{owner_.size_});
+    const at::Tensor input = buffer.narrow(0, 0, owner_.size_);
+    const at::Tensor output = buffer.narrow(0, owner_.size_, owner_.size_);
+    pack_into(input, 1);
+    group.all_to_all(input, output);
+    for (int rank = 0; rank < owner_.size_; ++rank) expect(rank, output[rank], factors_[rank]);
+  }
+
+  void sum_on_the_way(Group& group) {
+    const at::Tensor buffer = packed(at::kFloat, owner_.size_);
+    pack_into(buffer, factors_[owner_.rank_]);
+    group.reduce_scatter(buffer);
+    expect(owner_.rank_, buffer[owner_.rank_], weight_ != 0 ? 1 : 0);
+  }
+
+  at::Tensor packed(at::ScalarType dtype, int64_t rows) {
+    return owner_
+        .scratch(owner_.packed_, owner_.size_ * owner_.round_numel_, dtype, rows * round_.size())
+        .view({rows, round_.size()});
+  }
+
+  void pack_into(const at::Tensor& rows, float factor) {
+    std::vector<offload::TensorSum> sums;
+    for (int rank = 0; rank < owner_.size_; ++rank) {
+      plan_sums(sums, {part_of(rank), rows[rank]}, /*keep=*/false, {{slices_.get(), factor}});
+    }
+    owner_.sum_up(sums);
+  }
 
   void add_up() {
-    const Range own = part_of(owner_.rank_);
-    std::vector<Pieces> received(owner_.size_);
     std::vector<Addend> addends;
-    for (int rank = 0; rank < owner_.size_; ++rank) {
-      if (factors_[rank] == 0) continue;
-      if (rank != owner_.rank_) received[rank].push_back({own, inbox(rank)});
-      addends.push_back({rank == owner_.rank_ ? pieces_.get() : &received[rank], factors_[rank]});
+    for (const Term& term : terms_) {
+      if (term.factor == 0) continue;
+      addends.push_back({term.received.empty() ? slices_.get() : &term.received, term.factor});
     }
-    owner_.deposit(unit_, own, keep_, std::move(addends));
+    owner_.deposit(unit_, part_of(owner_.rank_), keep_, std::move(addends), weight_);
   }
 
   Communicator& owner_;
   Unit& unit_;
-  std::shared_ptr<const Pieces> pieces_;
+  std::shared_ptr<const GradSlices> slices_;
   at::ScalarType wire_;
   std::vector<float> factors_;
+  float weight_;
   bool keep_;
-  Range round_;  ///< Within each shard.
+  Range round_;              ///< Within each shard.
+  std::vector<Term> terms_;  ///< By rank.
 };
 
-Communicator::Communicator(Ranks& ranks, const Plan& plan, offload::Store& store)
+Communicator::Communicator(Ranks& ranks, const Plan& plan, offload::OffloadContext& context)
     : rank_(ranks.rank()),
       size_(ranks.size()),
-      channel_(ranks.channel(plan.device)),
-      store_(store),
-      round_numel_(round_numel_of(plan, size_, channel_)),
+      stream_(ranks.stream(plan.device)),
+      context_(context),
+      round_numel_(round_numel_of(plan, size_, stream_)),
+      packs_(size_ > 1 && (stream_.has_library() || !plan.device.is_cpu())),
+      keeps_16_bits_(ranks.transport().is_one_machine() || plan.communication.has_value()),
       outboxes_(size_),
       inboxes_(size_) {}
 
-offload::Fence Communicator::reduce(Unit& unit, std::shared_ptr<const Pieces> pieces,
-                                    at::ScalarType wire, std::vector<float> factors, bool keep) {
+offload::Event Communicator::reduce_scatter(Unit& unit, std::shared_ptr<const GradSlices> slices,
+                                            at::ScalarType wire, std::vector<float> factors,
+                                            bool keep) {
   // The gradients are made here, in the order of the stream that updates from them.
   return run("reduce", unit, &unit.gradients(),
-             Reduction(*this, unit, std::move(pieces), wire, std::move(factors), keep));
+             ReduceScatter(*this, unit, std::move(slices), wire, std::move(factors), keep));
 }
 
-offload::Fence Communicator::hold(Unit& unit, std::shared_ptr<const Pieces> pieces, float factor,
-                                  bool keep_own, Pieces held, bool keep_held) {
-  auto work = [=, this, &unit, pieces = std::move(pieces), held = std::move(held)] {
-    const std::vector<Addend> addends{{pieces.get(), factor}};
-    for (const Piece& out : held) add(out, keep_held, addends);
+offload::Event Communicator::accumulate(Unit& unit, std::shared_ptr<const GradSlices> slices,
+                                        float factor, bool keep_own, GradSlices held,
+                                        bool keep_held) {
+  auto work = [=, this, &unit, slices = std::move(slices),
+               held = std::move(held)](Group& /*group*/) {
+    const std::vector<Addend> addends{{slices.get(), factor}};
+    for (const GradSlice& out : held) add(out, keep_held, addends);
     for (const Range& part : unit.shard(rank_).chunks(round_numel_)) {
-      deposit(unit, part, keep_own, addends);
+      deposit(unit, part, keep_own, addends, factor);
     }
-    return std::nullopt;
+    return false;
   };
   return run("accumulate", unit, &unit.gradients(), std::move(work));
 }
 
-offload::Fence Communicator::all_gather(const Unit& unit, const at::Tensor& whole,
-                                        std::vector<offload::Fence> after) {
-  const auto work = [this, &unit, whole] { return exchange_of_shards(unit, whole); };
-  return run("all-gather", unit, nullptr, once(work), std::move(after));
+offload::Event Communicator::all_gather(const Unit& unit, const at::Tensor& whole,
+                                        std::vector<offload::Event> after) {
+  const auto work = [&unit, whole](Group& group) {
+    group.all_gather(cut({unit.whole(), whole}, unit.whole()));
+    return false;
+  };
+  return run("all-gather", unit, nullptr, work, std::move(after));
 }
 
-offload::Fence Communicator::gather_weights(Unit& unit, const at::Tensor& whole) {
-  return run("gather", unit, &unit.weights(), once([this, &unit, whole] {
-               unit.weights().read(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
-               return exchange_of_shards(unit, whole);
-             }));
-}
-
-offload::Fence Communicator::keep_weights(Unit& unit, const at::Tensor& whole) {
-  return run("write back", unit, &unit.weights(), [&unit, whole] {
-    unit.weights().write(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
-    return std::nullopt;
+offload::Event Communicator::gather_weights(Unit& unit, const at::Tensor& whole) {
+  return run("gather", unit, &unit.weights(), [&unit, whole](Group& group) {
+    unit.weights().read(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
+    group.all_gather(cut({unit.whole(), whole}, unit.whole()));
+    return false;
   });
 }
 
-offload::Fence Communicator::run(const char* verb, const Unit& unit, const offload::Array* touched,
-                                 Rounds rounds, std::vector<offload::Fence> after) {
-  const offload::StoreOptions& options = store_.options();
-  std::ranges::move(std::exchange(followed_, {}).fences_of_others(), std::back_inserter(after));
+offload::Event Communicator::keep_weights(Unit& unit, const at::Tensor& whole) {
+  return run("write back", unit, &unit.weights(), [&unit, whole](Group& /*group*/) {
+    unit.weights().write(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
+    return false;
+  });
+}
+
+offload::Event Communicator::run(const char* verb, const Unit& unit, const offload::Array* touched,
+                                 Rounds rounds, std::vector<offload::Event> after) {
+  const offload::OffloadOptions& options = context_.options();
+  std::ranges::move(std::exchange(followed_, {}).events_of_others(), std::back_inserter(after));
   const bool waits = !after.empty() || (touched != nullptr && !touched->rests_on(at::kCPU));
   // A trace has one span for the whole.
-  if (channel_.stages() && !waits && !options.spans && !options.synchronous) {
-    return channel_.run_staged(std::move(rounds));
+  if (stream_.stages() && !waits && !options.spans && !options.synchronous) {
+    return stream_.run_staged(std::move(rounds));
   }
-  auto traced = [this, verb, &unit, &options, rounds = std::move(rounds)] {
+  auto traced = [verb, &unit, &options, rounds = std::move(rounds)](Group& group) {
     timed(options.spans, offload::Lane::collectives, verb, unit.name(), unit.bytes(), [&] {
-      while (const auto exchange = rounds()) channel_.exchange(exchange->sends, exchange->receives);
-      if (options.synchronous) offload::Fence::now(options.device).wait();
+      for (bool more = true; more;) more = rounds(group);
+      if (options.synchronous) offload::Event::now(options.device).wait();
     });
   };
-  offload::Fence done = channel_.run(std::move(traced), std::move(after));
+  offload::Event done = stream_.run(std::move(traced), std::move(after));
   if (options.synchronous) done.wait();
   return done;
 }
 
 void Communicator::catch_up() {
-  std::vector<offload::Fence> after = followed_.fences_of_others();
+  std::vector<offload::Event> after = followed_.events_of_others();
   if (after.empty()) return;
   followed_.clear();
-  channel_.run([] {}, std::move(after));
+  stream_.run([](Group& /*group*/) {}, std::move(after));
 }
 
-Exchange Communicator::exchange_of_shards(const Unit& unit, const at::Tensor& whole) const {
-  std::vector<at::Tensor> shards(size_);
-  for (int rank = 0; rank < size_; ++rank) {
-    shards[rank] = cut({unit.whole(), whole}, unit.shard(rank));
-  }
-  return {std::vector(size_, shards[rank_]), shards};
-}
-
-void Communicator::add(const Piece& out, bool keep, const std::vector<Addend>& addends) const {
-  std::vector<offload::TensorSum> sums;
-  // One sum for each stretch in which no piece begins or ends.
+void Communicator::plan_sums(std::vector<offload::TensorSum>& sums, const GradSlice& out, bool keep,
+                             const std::vector<Addend>& addends) {
+  // One sum for each stretch in which no slice begins or ends.
   for (Range part{out.range.begin, out.range.end}; !part.empty();
        part = {part.end, out.range.end}) {
-    std::vector<std::pair<const Piece*, float>> present;
+    std::vector<std::pair<const GradSlice*, float>> present;
     for (const Addend& addend : addends) {
-      const auto piece = piece_from(*addend.pieces, part.begin);
-      if (piece == addend.pieces->end()) continue;
-      const bool begun = piece->range.begin <= part.begin;
-      part.end = std::min(part.end, begun ? piece->range.end : piece->range.begin);
-      if (begun) present.emplace_back(&*piece, addend.factor);
+      const auto slice = slice_from(*addend.slices, part.begin);
+      if (slice == addend.slices->end()) continue;
+      const bool begun = slice->range.begin <= part.begin;
+      part.end = std::min(part.end, begun ? slice->range.end : slice->range.begin);
+      if (begun) present.emplace_back(&*slice, addend.factor);
     }
     if (keep && present.empty()) continue;
     offload::TensorSum& sum = sums.emplace_back(offload::TensorSum{.out = cut(out, part)});
     if (keep) sum.terms.push_back({sum.out});
-    for (const auto& [piece, factor] : present) sum.terms.push_back({cut(*piece, part), factor});
+    for (const auto& [slice, factor] : present) sum.terms.push_back({cut(*slice, part), factor});
   }
+}
+
+void Communicator::sum_up(std::span<const offload::TensorSum> sums) const {
   // Staged work shares the caller's team of threads, which restarts whenever its size changes.
-  offload::weighted_sum(sums, channel_.stages() ? at::get_num_threads() : store_.options().threads);
+  offload::weighted_sum(sums,
+                        stream_.stages() ? at::get_num_threads() : context_.options().threads);
 }
 
-void Communicator::deposit(Unit& unit, Range part, bool keep, std::vector<Addend> addends) {
+void Communicator::add(const GradSlice& out, bool keep, const std::vector<Addend>& addends) const {
+  std::vector<offload::TensorSum> sums;
+  plan_sums(sums, out, keep, addends);
+  sum_up(sums);
+}
+
+void Communicator::deposit(Unit& unit, Range part, bool keep, std::vector<Addend> addends,
+                           float weight) {
   offload::Array& gradients = unit.gradients();
-  if (gradients.rests_on(channel_.device())) return add({part, gradients[part]}, keep, addends);
+  if (gradients.rests_on(stream_.device())) return add({part, gradients[part]}, keep, addends);
   // What leaves the device is a mean, which the model's dtype can hold, and is scaled on arrival.
-  float total = 0;
-  for (const Addend& addend : addends) total += addend.factor;
-  for (Addend& addend : addends) addend.factor /= total;
-  const at::Tensor mean = box(outboxes_, rank_, unit.plan().dtype, part.size());
+  for (Addend& addend : addends) addend.factor /= weight;
+  const at::Tensor mean = scratch(mean_, round_numel_, unit.plan().dtype, part.size());
   add({part, mean}, /*keep=*/false, addends);
-  gradients.accumulate(part, mean, total, keep);
+  gradients.accumulate(part, mean, weight, keep);
 }
 
-at::Tensor Communicator::outgoing(const Pieces& pieces, Range part, at::ScalarType wire, int peer) {
-  const auto first = piece_from(pieces, part.begin);
-  if (first != pieces.end() && (first->range & part) == part &&
-      first->values.scalar_type() == wire) {
-    return cut(*first, part);
+at::Tensor Communicator::scratch(at::Tensor& buffer, int64_t capacity, at::ScalarType dtype,
+                                 int64_t numel) {
+  if (!buffer.defined()) {
+    buffer =
+        context_.tracker().allocate(MemoryKind::buffers, stream_.device(), at::kFloat, capacity);
   }
-  at::Tensor packed = box(outboxes_, peer, wire, part.size());
-  add({part, packed}, /*keep=*/false, {{&pieces, 1}});
-  return packed;
-}
-
-at::Tensor Communicator::box(std::vector<at::Tensor>& boxes, int rank, at::ScalarType dtype,
-                             int64_t numel) {
-  if (!boxes[rank].defined()) {
-    boxes[rank] =
-        store_.ledger().allocate(MemoryKind::buffers, channel_.device(), at::kFloat, round_numel_);
-  }
-  return boxes[rank].view(dtype).narrow(0, 0, numel);
+  return buffer.view(dtype).narrow(0, 0, numel);
 }
 
 }  // namespace tessera::zero

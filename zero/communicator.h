@@ -3,80 +3,96 @@
 #include <memory>
 #include <vector>
 
-#include "offload/store.h"
-#include "offload/streams.h"
+#include "offload/compute.h"
+#include "offload/context.h"
+#include "offload/stream_set.h"
 #include "zero/comm/ranks.h"
 #include "zero/plan.h"
 #include "zero/unit.h"
 
+// Note [Sums of 16-bit gradients]
+// A reduce-scatter in 16 bits would round after every addition. So within a machine such gradients
+// travel by an all-to-all, which moves no more bytes, and each rank sums its shard in fp32. Between
+// machines an all-to-all would cross the network once for each rank, where a ring crosses it once
+// for each machine, so there they are widened and go through the fp32 reduce-scatter.
 namespace tessera::zero {
 
-/// Some of a unit's gradient, on the compute device. What no piece covers is zero.
-struct Piece {
+/// Some of a unit's gradient, on the compute device. What no slice covers is zero.
+struct GradSlice {
   Range range;
   at::Tensor values;
 };
 
 /// In the order of their ranges, which do not overlap.
-using Pieces = std::vector<Piece>;
+using GradSlices = std::vector<GradSlice>;
 
-/// Moves and sums units on the device's channel. Nothing blocks, unless the run is synchronous.
-/// Work is in order among itself, and follows what the caller has issued for the device.
+/// Moves and sums units on the device's `CommStream`. Nothing blocks, unless the run is
+/// synchronous. Work is in order among itself, and follows what the caller has issued for the
+/// device.
 class Communicator {
  public:
   /// Collective.
-  Communicator(Ranks& ranks, const Plan& plan, offload::Store& store);
+  Communicator(Ranks& ranks, const Plan& plan, offload::OffloadContext& context);
 
-  /// Collective. Sends each rank its shard of `pieces` in `wire`'s dtype. To the unit's gradients,
-  /// or over them unless `keep`, adds `factors[rank]` times what each rank has for this one.
-  offload::Fence reduce(Unit& unit, std::shared_ptr<const Pieces> pieces, at::ScalarType wire,
-                        std::vector<float> factors, bool keep);
+  /// Collective. Adds, to this rank's shard of the unit's gradients, `factors[rank]` times what
+  /// each rank's `slices` have there, or overwrites it unless `keep`. The sums are always in fp32;
+  /// the values travel in `wire`'s dtype or a wider one.
+  offload::Event reduce_scatter(Unit& unit, std::shared_ptr<const GradSlices> slices,
+                                at::ScalarType wire, std::vector<float> factors, bool keep);
 
-  /// Adds `factor` times `pieces` to this rank's shard of the gradients and, for the other ranks'
+  /// Adds `factor` times `slices` to this rank's shard of the gradients and, for the other ranks'
   /// shards, to `held`. Each is overwritten unless it is to be kept.
-  offload::Fence hold(Unit& unit, std::shared_ptr<const Pieces> pieces, float factor, bool keep_own,
-                      Pieces held, bool keep_held);
+  offload::Event accumulate(Unit& unit, std::shared_ptr<const GradSlices> slices, float factor,
+                            bool keep_own, GradSlices held, bool keep_held);
 
   /// Collective. Fills the other ranks' shards of `whole`, a unit, from theirs.
-  offload::Fence all_gather(const Unit& unit, const at::Tensor& whole,
-                            std::vector<offload::Fence> after = {});
+  offload::Event all_gather(const Unit& unit, const at::Tensor& whole,
+                            std::vector<offload::Event> after = {});
   /// Collective. Fills `whole` from the weights of a sharded unit.
-  offload::Fence gather_weights(Unit& unit, const at::Tensor& whole);
+  offload::Event gather_weights(Unit& unit, const at::Tensor& whole);
   /// The reverse, for this rank's shard.
-  offload::Fence keep_weights(Unit& unit, const at::Tensor& whole);
+  offload::Event keep_weights(Unit& unit, const at::Tensor& whole);
 
   /// Later work also follows the current stream, whichever is current then. See Note [The model's
   /// streams].
-  void follow_current_stream() { followed_.add_current(channel_.device()); }
+  void follow_current_stream() { followed_.add_current(stream_.device()); }
   /// Follows the other streams at once, since the model may destroy them after its pass.
   void catch_up();
 
   /// Advances what is under way. See Note [Staged work].
-  void poll() { channel_.poll(); }
+  void poll() { stream_.poll(); }
 
  private:
   /// One rank's term of a sum.
   struct Addend {
-    const Pieces* pieces;
+    const GradSlices* slices;
     float factor;
   };
 
-  class Reduction;
+  class ReduceScatter;
 
   /// `touched` is the array that the rounds read or write, if any.
-  offload::Fence run(const char* verb, const Unit& unit, const offload::Array* touched,
-                     Rounds rounds, std::vector<offload::Fence> after = {});
-  Exchange exchange_of_shards(const Unit& unit, const at::Tensor& whole) const;
-  void add(const Piece& out, bool keep, const std::vector<Addend>& addends) const;
-  void deposit(Unit& unit, Range part, bool keep, std::vector<Addend> addends);
-  at::Tensor outgoing(const Pieces& pieces, Range part, at::ScalarType wire, int peer);
-  at::Tensor box(std::vector<at::Tensor>& boxes, int rank, at::ScalarType dtype, int64_t numel);
+  offload::Event run(const char* verb, const Unit& unit, const offload::Array* touched,
+                     Rounds rounds, std::vector<offload::Event> after = {});
+  void add(const GradSlice& out, bool keep, const std::vector<Addend>& addends) const;
+  void sum_up(std::span<const offload::TensorSum> sums) const;
+  static void plan_sums(std::vector<offload::TensorSum>& sums, const GradSlice& out, bool keep,
+                        const std::vector<Addend>& addends);
+  /// The sum of the addends is `weight` times a mean of gradients.
+  void deposit(Unit& unit, Range part, bool keep, std::vector<Addend> addends, float weight);
+  /// The start of an fp32 buffer of `capacity` elements, which is made when it is first needed.
+  at::Tensor scratch(at::Tensor& buffer, int64_t capacity, at::ScalarType dtype, int64_t numel);
 
   int rank_;
   int size_;
-  Channel& channel_;
-  offload::Store& store_;
-  int64_t round_numel_;  ///< The most that goes to one rank in one exchange of a reduction.
+  CommStream& stream_;
+  offload::OffloadContext& context_;
+  int64_t round_numel_;  ///< The most that one rank gets from one round of a reduce-scatter.
+  /// Gradients are packed into one buffer for a collective, instead of being sent where they lie.
+  bool packs_;
+  bool keeps_16_bits_;  ///< See Note [Sums of 16-bit gradients].
+  at::Tensor packed_;
+  at::Tensor mean_;
   std::vector<at::Tensor> outboxes_;
   std::vector<at::Tensor> inboxes_;
   offload::StreamSet followed_;  ///< Since the last work, which the next one follows anyway.

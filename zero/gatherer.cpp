@@ -1,5 +1,6 @@
 #include "zero/gatherer.h"
 
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/SmallVector.h>
@@ -45,7 +46,7 @@ struct Gatherer::Slot : Task {
   TaskId id = 0;
   int64_t capacity = 0;  ///< Of the memory that it takes from the pool.
   at::Tensor memory;
-  offload::Fence arrival;
+  offload::Event arrival;
   offload::StreamSet readers;                       ///< Those that follow `arrival`.
   std::optional<uint32_t> audited;                  ///< The checksum that `memory` should have.
   std::optional<std::list<Slot*>::iterator> place;  ///< In `used_`.
@@ -68,7 +69,7 @@ Gatherer::Registry& Gatherer::registry() {
 }
 
 Gatherer::Gatherer(Shards& shards, WeightSink sink)
-    : shards_(shards), sequencer_(shards.ranks().sequencer()), sink_(std::move(sink)) {
+    : shards_(shards), order_(shards.ranks().order()), sink_(std::move(sink)) {
   // Units within a factor of two share one size of memory.
   const auto size_class = [](const Unit& unit) { return std::bit_width<uint64_t>(unit.bytes()); };
   std::map<uint64_t, int64_t> largest;
@@ -80,7 +81,7 @@ Gatherer::Gatherer(Shards& shards, WeightSink sink)
   for (Unit& unit : shards.units()) {
     if (!unit.plan().shards_weights) continue;
     Slot& slot = *(slots_[&unit] = std::make_unique<Slot>(*this, unit));
-    slot.id = sequencer_.enrol(slot);
+    slot.id = order_.enrol(slot);
     slot.capacity =
         largest[size_class(unit)] / static_cast<int64_t>(c10::elementSize(unit.plan().dtype));
     for (const Parameter* each : unit.parameters) registry().slots[&each->storage()] = &slot;
@@ -94,7 +95,12 @@ Gatherer::~Gatherer() {
   const std::unique_lock lock(registry().mutex);
   std::erase(registry().gatherers, this);
   for (const auto& [unit, slot] : slots_) {
-    sequencer_.withdraw(slot->id);
+    order_.withdraw(
+        slot->id, [&stream = shards_.ranks().stream(shards_.plan().device), bytes = unit->bytes()] {
+          stream.run([&stream, bytes](Group& group) {
+            group.all_gather(at::zeros({bytes}, at::dtype(at::kByte).device(stream.device())));
+          });
+        });
     for (const Parameter* parameter : unit->parameters) {
       for (const c10::StorageImpl* each : parameter->storages()) registry().slots.erase(each);
     }
@@ -117,7 +123,7 @@ void Gatherer::run(Ranks& ranks, Pass pass, const std::function<void()>& work) {
   if (gatherers.empty()) return work();
   if (outermost) {
     for (Gatherer* each : gatherers) each->begin(pass);
-    ranks.sequencer().advance();
+    ranks.order().advance();
   }
   const InterceptOperators intercept;
   work();
@@ -126,6 +132,13 @@ void Gatherer::run(Ranks& ranks, Pass pass, const std::function<void()>& work) {
     for (Slot* slot : each->used_) each->audit(*slot);
     each->shards_.communicator().catch_up();
   }
+}
+
+bool Gatherer::is_alone() const {
+  const std::shared_lock lock(registry().mutex);
+  return std::ranges::none_of(registry().gatherers, [this](const Gatherer* each) {
+    return each != this && &each->shards_.ranks() == &shards_.ranks();
+  });
 }
 
 void Gatherer::begin(Pass pass) {
@@ -167,7 +180,7 @@ void Gatherer::on_operator(const OperatorCall& call) {
     }
   }
   call.proceed();
-  // Only now, since the operator may itself have made the channel work.
+  // Only now, since the operator may itself have issued collectives.
   for (const Need& each : needed) {
     Gatherer& gatherer = each.slot->gatherer;
     gatherer.shards_.communicator().follow_current_stream();
@@ -184,13 +197,13 @@ void Gatherer::touch(Slot& slot) {
   }
   const PauseInterception pause;
   if (!slot.place) {
-    sequencer_.note(slot.id);
+    order_.note(slot.id);
     release_down_to(shards_.plan().keep_numel - slot.numel());
-    if (!slot.memory.defined()) sequencer_.demand(slot.id);
-    // What was fetched for an earlier place in the script was for a branch not taken.
+    if (!slot.memory.defined()) order_.demand(slot.id);
+    // What was fetched for an earlier place in the schedule was for a branch not taken.
     while (prefetched_.front() != &slot) release(*prefetched_.front());
     use(slot);
-    sequencer_.advance();
+    order_.advance();
   }
   show(slot);
   if (audits_) slot.audited = checksum_of(slot, slot.unit.whole());
@@ -219,7 +232,7 @@ void Gatherer::issue(Slot& slot, bool wanted) {
   Communicator& communicator = shards_.communicator();
   if (std::exchange(slot.edited, false)) communicator.keep_weights(slot.unit, slot.memory);
   const at::Tensor memory = take_memory(slot.unit);
-  const offload::Fence arrival = communicator.gather_weights(slot.unit, memory);
+  const offload::Event arrival = communicator.gather_weights(slot.unit, memory);
   if (!wanted || slot.memory.defined()) return give_back(memory);
   slot.memory = memory;
   slot.arrival = arrival;
@@ -324,8 +337,8 @@ at::Tensor Gatherer::take_memory(const Unit& unit) {
   const int64_t numel = slots_.at(&unit)->capacity;
   std::vector<at::Tensor>& free = free_[{dtype, numel}];
   if (free.empty()) {
-    return shards_.store().ledger().allocate(MemoryKind::gathered_weights, shards_.plan().device,
-                                             dtype, numel);
+    return shards_.context().tracker().allocate(MemoryKind::gathered_weights, shards_.plan().device,
+                                                dtype, numel);
   }
   at::Tensor memory = std::move(free.back());
   free.pop_back();

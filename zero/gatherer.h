@@ -12,9 +12,9 @@
 
 // Note [Gathering]
 // C++ modules have no hooks, so weights are found in the arguments of operators. A unit is gathered
-// into a slot when an operator first needs it, or earlier by the sequencer's script, and released
-// when newer ones need its room. The channel fills slots in order, and only after what the streams
-// that used them have been given so far. See Note [The model's streams].
+// into a slot when an operator first needs it, or earlier by the learned schedule, and released
+// when newer ones need its room. The `CommStream` fills slots in order, and only after what the
+// streams that used them have been given so far. See Note [The model's streams].
 namespace tessera::zero {
 
 struct OperatorCall;
@@ -29,11 +29,15 @@ class Gatherer {
   Gatherer& operator=(const Gatherer&) = delete;
   ~Gatherer();
 
-  /// For the body of a call. Runs `work`, whose operators may use the weights of any engine of
+  /// Inside a collective call. Runs `work`, whose operators may use the weights of any engine of
   /// these ranks. The last units of a forward keep their memory, as backward starts with them.
   static void run(Ranks& ranks, Pass pass, const std::function<void()>& work);
 
-  /// For `Sequencer::lockstep`. Gathers a sharded unit until `unpin`, and returns its memory.
+  /// Whether no other engine of these ranks has sharded weights.
+  bool is_alone() const;
+
+  /// For `CollectiveOrder::run_collectives`. Gathers a sharded unit until `unpin`, and returns its
+  /// memory.
   at::Tensor pin(Unit& unit);
   /// Keeps this rank's shard of that memory.
   void unpin(Unit& unit);
@@ -69,7 +73,7 @@ class Gatherer {
   void report(WeightEvent::Action action, const Unit& unit);
 
   Shards& shards_;
-  Sequencer& sequencer_;
+  CollectiveOrder& order_;
   WeightSink sink_;
   std::map<const Unit*, std::unique_ptr<Slot>> slots_;
   std::list<Slot*> used_;  ///< The most recently used last.

@@ -27,7 +27,7 @@ constexpr const char* kCleared =
     "was cleared between backward and step, but the engine has it already; to drop the window's "
     "gradients, call Engine::zero_grad on every rank";
 
-std::string cover_message(const std::string& name) {
+std::string placeholder_message(const std::string& name) {
   return "The gradient of \"" + name +
          "\" belongs to the tessera engine, which has sharded it. Engine::step clips and applies "
          "it: remove clip_grad_norm_ (set gradient_clipping in the config), optimizer->step() and "
@@ -75,7 +75,7 @@ GradientHooks::~GradientHooks() {
     if (Hook* hook = Hook::of(parameter.tensor)) {
       torch::autograd::impl::set_post_acc_grad_hooks(parameter.tensor, std::move(hook->earlier));
     }
-    if (entry.lifter) parameter.tensor.remove_hook(*entry.lifter);
+    if (entry.remover) parameter.tensor.remove_hook(*entry.remover);
     parameter.tensor.mutable_grad().reset();
   }
 }
@@ -93,11 +93,11 @@ void GradientHooks::install() {
       slot = std::make_unique<Hook>(*this, parameter, std::move(slot));
     }
     Entry& entry = entries_[parameter.index];
-    if (entry.lifter || !tensor.requires_grad()) continue;
-    entry.cover = parameter.vacant(tensor.options(), cover_message(parameter.name));
-    entry.lifter = tensor.register_hook([&tensor, &entry](const at::Tensor& /*gradient*/) {
-      if (tensor.grad().is_same(entry.cover)) tensor.mutable_grad().reset();
-      entry.covered = false;
+    if (entry.remover || !tensor.requires_grad()) continue;
+    entry.placeholder = parameter.vacant(tensor.options(), placeholder_message(parameter.name));
+    entry.remover = tensor.register_hook([&tensor, &entry](const at::Tensor& /*gradient*/) {
+      if (tensor.grad().is_same(entry.placeholder)) tensor.mutable_grad().reset();
+      entry.has_placeholder = false;
     });
   }
 }
@@ -127,27 +127,27 @@ void GradientHooks::backward(const at::Tensor& loss, bool retain_graph) {
   }
   for (const Parameter& parameter : parameters_) {
     if (parameter.tensor.requires_grad() && trains_(parameter)) {
-      parameter.tensor.mutable_grad() = entries_[parameter.index].cover;
-      entries_[parameter.index].covered = true;
+      parameter.tensor.mutable_grad() = entries_[parameter.index].placeholder;
+      entries_[parameter.index].has_placeholder = true;
     }
   }
 }
 
-void GradientHooks::check_covers() {
+void GradientHooks::check_placeholders() {
   for (const Parameter& parameter : parameters_) {
     const Entry& entry = entries_[parameter.index];
     const at::Tensor& gradient = parameter.tensor.grad();
-    if (gradient.defined() ? gradient.is_same(entry.cover) : !entry.covered) continue;
+    if (gradient.defined() ? gradient.is_same(entry.placeholder) : !entry.has_placeholder) continue;
     const char* what = gradient.defined() ? kSetByHand : kCleared;
-    uncover();
+    clear_placeholders();
     throw UsageError("the gradient of \"" + parameter.name + "\" " + what);
   }
 }
 
-void GradientHooks::uncover() {
+void GradientHooks::clear_placeholders() {
   for (const Parameter& parameter : parameters_) {
     parameter.tensor.mutable_grad().reset();
-    entries_[parameter.index].covered = false;
+    entries_[parameter.index].has_placeholder = false;
   }
 }
 

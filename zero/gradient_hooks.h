@@ -10,8 +10,8 @@ namespace tessera::zero {
 
 /// Takes each gradient from autograd as it arrives, so that no parameter keeps one.
 ///
-/// Between `backward` and `uncover`, `.grad()` is a tensor without memory, so that code which would
-/// clip or apply it fails with the remedy instead of doing nothing.
+/// Between `backward` and `clear_placeholders`, `.grad()` is a *placeholder* without memory, so
+/// that code which would clip or apply it fails with the remedy instead of doing nothing.
 class GradientHooks {
  public:
   using Take = std::function<void(const Parameter&, const at::Tensor& gradient)>;
@@ -29,15 +29,16 @@ class GradientHooks {
   /// Runs autograd. Gradients that reach another engine's parameters are dropped.
   void backward(const at::Tensor& loss, bool retain_graph);
   /// Throws, once, if the user has cleared a gradient or put one of their own on a parameter.
-  void check_covers();
-  void uncover();
+  void check_placeholders();
+  void clear_placeholders();
 
  private:
   class Hook;
   struct Entry {
-    at::Tensor cover;
-    bool covered = false;
-    std::optional<unsigned> lifter;  ///< The hook that lifts the cover before autograd adds to it.
+    at::Tensor placeholder;
+    bool has_placeholder = false;
+    std::optional<unsigned>
+        remover;  ///< The hook that removes the placeholder before autograd adds to it.
   };
 
   void install();

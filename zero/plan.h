@@ -12,6 +12,10 @@ struct Plan {
   bool shards_state() const { return stage >= 1; }
   bool shards_gradients() const { return stage >= 2; }
   bool shards_weights() const { return stage >= 3; }
+  bool uses_files() const {
+    return (offloaded_state && offloaded_state->file) ||
+           (offloaded_weights && offloaded_weights->file);
+  }
 
   int stage = 0;
   at::Device device = at::kCPU;
@@ -29,6 +33,7 @@ struct Plan {
   int64_t prefetch_numel = 0;
   int64_t keep_numel = 0;
   bool overlap = true;
+  bool caches_cpu_memory = true;  ///< See Note [Recycling].
 };
 
 }  // namespace tessera::zero

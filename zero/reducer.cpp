@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "offload/host/heap.h"
-#include "zero/comm/message.h"
 
 namespace tessera::zero {
 namespace {
@@ -18,6 +17,15 @@ constexpr size_t kUnitsInFlight = 2;
 at::Tensor in_memory(const at::Tensor& gradient) {
   if (gradient.is_sparse()) return gradient.to_dense();
   return gradient._is_zerotensor() ? gradient.new_zeros(gradient.sizes()) : gradient.resolve_neg();
+}
+
+std::vector<bool> on_any_rank(std::span<const GradientUsage> all,
+                              std::vector<uint8_t> GradientUsage::*flags) {
+  std::vector<bool> any((all.front().*flags).size());
+  for (const GradientUsage& each : all) {
+    for (size_t i = 0; i < any.size(); ++i) any[i] = any[i] || (each.*flags).at(i) != 0;
+  }
+  return any;
 }
 
 }  // namespace
@@ -33,7 +41,7 @@ struct Reducer::Bucket : Task {
   Reducer& reducer;
   Unit& unit;
   TaskId id = 0;
-  std::map<int64_t, Piece> arrived;
+  std::map<int64_t, GradSlice> arrived;
   int64_t numel = 0;
   size_t arrivals = 0;  ///< In this backward.
   size_t expected = 0;  ///< As many as in the last backward that brought any.
@@ -41,17 +49,17 @@ struct Reducer::Bucket : Task {
 
   bool filled = false;  ///< The unit's gradients belong to this window.
   bool holding = false;
-  Pieces held;
+  GradSlices held;
 };
 
 Reducer::Reducer(Shards& shards)
     : shards_(shards),
-      sequencer_(shards.ranks().sequencer()),
+      order_(shards.ranks().order()),
       bucket_of_(shards.parameters().size()),
       used_(shards.parameters().size()) {
   for (Unit& unit : shards.units()) {
     Bucket& bucket = *buckets_.emplace_back(std::make_unique<Bucket>(*this, unit));
-    bucket.id = sequencer_.enrol(bucket);
+    bucket.id = order_.enrol(bucket);
     for (const Parameter* parameter : unit.parameters) {
       bucket_of_[parameter->index] = &bucket;
       if (parameter->tensor.requires_grad()) ++bucket.expected;
@@ -60,7 +68,7 @@ Reducer::Reducer(Shards& shards)
 }
 
 Reducer::~Reducer() {
-  for (const auto& bucket : buckets_) sequencer_.withdraw(bucket->id);
+  for (const auto& bucket : buckets_) order_.withdraw(bucket->id);
 }
 
 void Reducer::begin(BackwardPass pass) {
@@ -79,8 +87,8 @@ void Reducer::take(const Parameter& parameter, const at::Tensor& gradient) {
   if (++bucket.arrivals == bucket.expected && !bucket.arrived.empty()) {
     bucket.complete = true;
     if (pass_.sends) {
-      sequencer_.note(bucket.id);
-      sequencer_.advance();
+      order_.note(bucket.id);
+      order_.advance();
     } else {
       issue(bucket);
     }
@@ -89,23 +97,23 @@ void Reducer::take(const Parameter& parameter, const at::Tensor& gradient) {
   shards_.communicator().poll();
 }
 
-void Reducer::keep(Bucket& bucket, Piece piece) {
+void Reducer::keep(Bucket& bucket, GradSlice slice) {
   const at::Device device = shards_.plan().device;
   const std::optional<c10::Stream> stream = offload::current_stream(device);
   if (bucket.arrived.empty()) waiting_.push_back(&bucket);
-  at::Tensor& kept =
-      bucket.arrived.try_emplace(piece.range.begin, Piece{piece.range, {}}).first->second.values;
+  at::Tensor& kept = bucket.arrived.try_emplace(slice.range.begin, GradSlice{slice.range, {}})
+                         .first->second.values;
   if (kept.defined()) {
-    const std::vector<offload::Fence> others = sources_.fences_of_others();
-    for (const offload::Fence& fence : others) fence.join(device);
+    const std::vector<offload::Event> others = sources_.events_of_others();
+    for (const offload::Event& event : others) event.join(device);
     if (!others.empty()) offload::record_stream(kept, *stream);
-    kept = kept.add(piece.values);
+    kept = kept.add(slice.values);
   } else {
-    kept = std::move(piece.values);
+    kept = std::move(slice.values);
     bucket.numel += kept.numel();
     waiting_numel_ += kept.numel();
-    shards_.store().ledger().count(MemoryKind::buffers, offload::tier_of(device),
-                                   static_cast<int64_t>(kept.nbytes()));
+    shards_.context().tracker().count(MemoryKind::buffers, offload::tier_of(device),
+                                      static_cast<int64_t>(kept.nbytes()));
   }
   // See Note [The model's streams].
   sources_.add_current(device);
@@ -128,14 +136,14 @@ void Reducer::make_room(const Bucket& current) {
 
 void Reducer::flush(Bucket& bucket) {
   if (!pass_.sends) return issue(bucket);
-  if (!bucket.complete) sequencer_.note(bucket.id);
-  sequencer_.demand(bucket.id);
-  sequencer_.advance();
+  if (!bucket.complete) order_.note(bucket.id);
+  order_.demand(bucket.id);
+  order_.advance();
 }
 
 void Reducer::end() {
   for (Bucket* bucket : waiting_) {
-    if (!std::exchange(bucket->complete, true) && pass_.sends) sequencer_.note(bucket->id);
+    if (!std::exchange(bucket->complete, true) && pass_.sends) order_.note(bucket->id);
   }
   while (!waiting_.empty()) flush(*waiting_.front());
   for (const auto& bucket : buckets_) {
@@ -146,8 +154,8 @@ void Reducer::end() {
 void Reducer::settle() {
   for (const auto& bucket : buckets_) {
     const auto bytes = static_cast<int64_t>(c10::elementSize(bucket->unit.plan().dtype));
-    shards_.store().ledger().count(MemoryKind::buffers, offload::tier_of(shards_.plan().device),
-                                   -std::exchange(bucket->numel, 0) * bytes);
+    shards_.context().tracker().count(MemoryKind::buffers, offload::tier_of(shards_.plan().device),
+                                      -std::exchange(bucket->numel, 0) * bytes);
     bucket->arrived.clear();
     bucket->arrivals = 0;
     bucket->complete = false;
@@ -162,42 +170,50 @@ void Reducer::issue(Bucket& bucket) {
   const at::ScalarType dtype = bucket.unit.plan().dtype;
   const int64_t bytes = bucket.numel * static_cast<int64_t>(c10::elementSize(dtype));
   if (plan.device.is_cpu()) offload::trim_heap_after(bytes);
-  const auto free = [&ledger = shards_.store().ledger(), tier = offload::tier_of(plan.device),
-                     bytes](const Pieces* done) {
+  const auto free = [&tracker = shards_.context().tracker(), tier = offload::tier_of(plan.device),
+                     bytes](const GradSlices* done) {
     delete done;
-    ledger.count(MemoryKind::buffers, tier, -bytes);
+    tracker.count(MemoryKind::buffers, tier, -bytes);
   };
-  const std::shared_ptr<Pieces> pieces(new Pieces, free);
-  for (auto& entry : std::exchange(bucket.arrived, {})) pieces->push_back(std::move(entry.second));
+  const std::shared_ptr<GradSlices> slices(new GradSlices, free);
+  for (auto& entry : std::exchange(bucket.arrived, {})) slices->push_back(std::move(entry.second));
   waiting_numel_ -= std::exchange(bucket.numel, 0);
   std::erase(waiting_, &bucket);
   bucket.complete = false;
 
-  Communicator& communicator = shards_.communicator();
-  if (!pass_.holds) {
-    const bool adds = std::exchange(bucket.filled, true);
-    return track(communicator.reduce(bucket.unit, pieces, plan.communication.value_or(dtype),
-                                     pass_.factors, /*keep=*/adds),
-                 pieces);
-  }
-  if (!pieces->empty()) {
+  if (!pass_.no_sync) return track(reduce_scatter(bucket, slices, dtype, pass_.factors), slices);
+  if (!slices->empty()) {
     const bool keep_own = std::exchange(bucket.filled, true);
     const bool keep_held = std::exchange(bucket.holding, true);
-    track(communicator.hold(bucket.unit, pieces, pass_.factors[shards_.ranks().rank()], keep_own,
-                            held_shards(bucket), keep_held),
-          pieces);
+    track(shards_.communicator().accumulate(bucket.unit, slices,
+                                            pass_.factors[shards_.ranks().rank()], keep_own,
+                                            held_shards(bucket), keep_held),
+          slices);
   }
   if (pass_.sends) send_held(bucket);
 }
 
-Pieces& Reducer::held_shards(Bucket& bucket) {
+offload::Event Reducer::reduce_scatter(Bucket& bucket, std::shared_ptr<const GradSlices> slices,
+                                       at::ScalarType dtype, std::vector<float> factors) {
+  const Plan& plan = shards_.plan();
+  Unit& unit = bucket.unit;
+  offload::Event done = shards_.communicator().reduce_scatter(
+      unit, std::move(slices), plan.communication.value_or(dtype), std::move(factors),
+      /*keep=*/std::exchange(bucket.filled, true));
+  if (!plan.shards_state() && shards_.ranks().size() > 1) {
+    shards_.communicator().all_gather(unit, unit.gradients()[unit.whole()]);
+  }
+  return done;
+}
+
+GradSlices& Reducer::held_shards(Bucket& bucket) {
   const Plan& plan = shards_.plan();
   const Ranks& ranks = shards_.ranks();
   if (!bucket.held.empty()) return bucket.held;
   for (int rank = 0; rank < ranks.size(); ++rank) {
     if (rank == ranks.rank()) continue;
     const Range shard = bucket.unit.shard(rank);
-    bucket.held.push_back({shard, plan.shards_state() ? shards_.store().ledger().allocate(
+    bucket.held.push_back({shard, plan.shards_state() ? shards_.context().tracker().allocate(
                                                             MemoryKind::gradients, plan.device,
                                                             plan.accumulation, shard.size())
                                                       : bucket.unit.gradients()[shard]});
@@ -206,18 +222,15 @@ Pieces& Reducer::held_shards(Bucket& bucket) {
 }
 
 void Reducer::send_held(Bucket& bucket) {
-  const Plan& plan = shards_.plan();
   const bool holding = std::exchange(bucket.holding, false);
-  const auto pieces = std::make_shared<const Pieces>(holding ? bucket.held : Pieces());
-  shards_.communicator().reduce(bucket.unit, pieces, plan.communication.value_or(plan.accumulation),
-                                std::vector<float>(shards_.ranks().size(), 1),
-                                /*keep=*/std::exchange(bucket.filled, true));
+  reduce_scatter(bucket, std::make_shared<const GradSlices>(holding ? bucket.held : GradSlices()),
+                 shards_.plan().accumulation, std::vector<float>(shards_.ranks().size(), 1));
 }
 
-void Reducer::track(offload::Fence done, std::shared_ptr<const Pieces> pieces) {
+void Reducer::track(offload::Event done, std::shared_ptr<const GradSlices> slices) {
   const Plan& plan = shards_.plan();
   // An accelerator's allocator may hand freed memory straight back to the compute stream.
-  in_flight_.push_back({std::move(done), plan.device.is_cpu() ? nullptr : std::move(pieces)});
+  in_flight_.push_back({std::move(done), plan.device.is_cpu() ? nullptr : std::move(slices)});
   const c10::OptionalStreamGuard at_home(home_);
   while (in_flight_.size() > (plan.overlap ? kUnitsInFlight : 0)) {
     in_flight_.front().done.join(plan.device);
@@ -225,35 +238,34 @@ void Reducer::track(offload::Fence done, std::shared_ptr<const Pieces> pieces) {
   }
 }
 
-std::string Reducer::ballot() const {
-  std::vector<uint8_t> holding;
-  holding.reserve(buckets_.size());
-  for (const auto& bucket : buckets_) holding.push_back(bucket->holding ? 1 : 0);
-  return pack(used_, holding);
+bool Reducer::has_sums(size_t parameter) const { return bucket_of_[parameter]->filled; }
+
+GradientUsage Reducer::usage() const {
+  GradientUsage own{used_, {}};
+  own.held.reserve(buckets_.size());
+  for (const auto& bucket : buckets_) own.held.push_back(bucket->holding ? 1 : 0);
+  return own;
 }
 
-std::vector<bool> Reducer::complete(const Ballots& ballots) {
-  std::vector<bool> used(used_.size());
-  std::vector<bool> held(buckets_.size());
-  for (const std::string& each : ballots) {
-    std::vector<uint8_t> their_used;
-    std::vector<uint8_t> their_held;
-    unpack(each, their_used, their_held);
-    for (size_t i = 0; i < used.size(); ++i) used[i] = used[i] || their_used.at(i) != 0;
-    for (size_t i = 0; i < held.size(); ++i) held[i] = held[i] || their_held.at(i) != 0;
-  }
-  const bool replicates = !shards_.plan().shards_state() && shards_.ranks().size() > 1;
-  if (!replicates && std::ranges::count(held, true) == 0) return used;
-  sequencer_.lockstep("the last reductions", [&] {
+std::vector<bool> Reducer::used_by_any(std::span<const GradientUsage> all) {
+  return on_any_rank(all, &GradientUsage::used);
+}
+
+bool Reducer::send_rest(std::span<const GradientUsage> all) {
+  const std::vector<bool> held = on_any_rank(all, &GradientUsage::held);
+  if (std::ranges::count(held, true) == 0) return false;
+  order_.run_collectives("the last reductions", [&] {
     for (size_t i = 0; i < buckets_.size(); ++i) {
-      Unit& unit = buckets_[i]->unit;
       if (held[i]) send_held(*buckets_[i]);
-      if (replicates && buckets_[i]->filled) {
-        shards_.communicator().all_gather(unit, unit.gradients()[unit.whole()]);
-      }
     }
   });
-  return used;
+  return true;
+}
+
+std::vector<bool> Reducer::complete() {
+  const std::vector<GradientUsage> all = order_.all_gather("the gradients so far", usage());
+  send_rest(all);
+  return used_by_any(all);
 }
 
 void Reducer::resume(const std::vector<bool>& used) {

@@ -9,14 +9,23 @@
 // Note [Additive reduction]
 // Nobody knows whether a gradient is a unit's last. So a reduction adds what has arrived since the
 // one before, with zeros for the rest, and may be issued early or again. Below stage 2, a window of
-// several micro-batches *holds* the other ranks' shards instead, and sends their sums once.
+// several micro-batches *holds* the other ranks' shards instead, as under DDP's no_sync, and sends
+// their sums once. At stage 0 an all-gather follows each reduce-scatter, which makes an all-reduce.
 namespace tessera::zero {
 
 /// What all ranks agree on before one backward.
 struct BackwardPass {
   std::vector<float> factors;  ///< Of each rank's gradients. 0 drops them.
-  bool holds = false;          ///< The same throughout a window.
+  bool no_sync = false;        ///< Gradients are held. The same throughout a window.
   bool sends = true;
+};
+
+/// What one rank has seen in a window.
+struct GradientUsage {
+  static auto fields(auto& self) { return std::tie(self.used, self.held); }
+
+  std::vector<uint8_t> used;  ///< By parameter: it has had a gradient.
+  std::vector<uint8_t> held;  ///< By unit: some of its gradients have not been sent.
 };
 
 /// Sums the gradients of an accumulation window into the units. See Note [Additive reduction].
@@ -27,7 +36,7 @@ class Reducer {
   Reducer& operator=(const Reducer&) = delete;
   ~Reducer();
 
-  // For the body of a call. The pass lasts until the call ends, since other ranks may still ask.
+  // Inside a collective call. The pass lasts until the call ends, since other ranks may still ask.
   void begin(BackwardPass pass);
   void take(const Parameter& parameter, const at::Tensor& gradient);
   /// Issues what is left.
@@ -35,11 +44,15 @@ class Reducer {
   /// After the call: lets go of the gradients that were on their way.
   void settle();
 
-  /// What this rank has seen in the window, to be said at a meeting.
-  std::string ballot() const;
-  /// For the body of a call. Given all ranks' ballots, completes the owned gradients, and returns
-  /// which parameters have one.
-  std::vector<bool> complete(const Ballots& ballots);
+  /// Whether this rank's shard of the parameter's gradient holds sums of this window, or zeros.
+  bool has_sums(size_t parameter) const;
+  GradientUsage usage() const;
+  /// Which parameters have had a gradient on some rank.
+  static std::vector<bool> used_by_any(std::span<const GradientUsage> all);
+  /// Inside a collective call. Sends what any rank still holds, and returns whether there was some.
+  bool send_rest(std::span<const GradientUsage> all);
+  /// Inside a collective call. Completes the owned gradients, and returns `used_by_any`.
+  std::vector<bool> complete();
 
   /// Starts a new window.
   void clear();
@@ -49,20 +62,22 @@ class Reducer {
  private:
   struct Bucket;
   struct InFlight {
-    offload::Fence done;
-    std::shared_ptr<const Pieces> pieces;
+    offload::Event done;
+    std::shared_ptr<const GradSlices> slices;
   };
 
-  void keep(Bucket& bucket, Piece piece);
+  void keep(Bucket& bucket, GradSlice slice);
   void issue(Bucket& bucket);
+  offload::Event reduce_scatter(Bucket& bucket, std::shared_ptr<const GradSlices> slices,
+                                at::ScalarType dtype, std::vector<float> factors);
   void send_held(Bucket& bucket);
-  Pieces& held_shards(Bucket& bucket);
+  GradSlices& held_shards(Bucket& bucket);
   void flush(Bucket& bucket);
   void make_room(const Bucket& current);
-  void track(offload::Fence done, std::shared_ptr<const Pieces> pieces);
+  void track(offload::Event done, std::shared_ptr<const GradSlices> slices);
 
   Shards& shards_;
-  Sequencer& sequencer_;
+  CollectiveOrder& order_;
   std::vector<std::unique_ptr<Bucket>> buckets_;
   std::vector<Bucket*> bucket_of_;  ///< By parameter.
   std::vector<uint8_t> used_;

@@ -25,9 +25,9 @@ std::optional<uint64_t> idle_version(const Unit& unit) {
 
 }  // namespace
 
-std::string Replicas::ballot() {
-  if (shards_.ranks().size() == 1) return {};
-  const bool thorough = ballots_++ % kUpdatesBetweenIdleChecks == 0;
+uint32_t Replicas::digest() {
+  if (shards_.ranks().size() == 1) return 0;
+  const bool thorough = digests_++ % kUpdatesBetweenIdleChecks == 0;
   std::vector<at::Tensor> weights;
   std::vector<Idle*> results;
   auto idle = idle_.begin();
@@ -49,12 +49,12 @@ std::string Replicas::ballot() {
   for (const Parameter& each : shards_.parameters()) {
     digest += kernels::checksum_term(each.writes, place++);
   }
-  return pack(digest);
+  return digest;
 }
 
-void Replicas::compare(const Ballots& ballots) {
-  if (std::ranges::adjacent_find(ballots, std::not_equal_to()) != ballots.end()) {
-    ballots_ = 0;  // The cause may be a checksum that is out of date.
+void Replicas::compare(const std::vector<uint32_t>& digests) {
+  if (first_different(digests) != 0) {
+    digests_ = 0;  // The cause may be a checksum that is out of date.
     require_same();
   }
   refused_ = false;
@@ -83,20 +83,15 @@ void Replicas::require_same(std::span<const size_t> parameters) {
   const std::vector<uint32_t> sums = shards_.checksums(weights);
   for (size_t i = 0; i < sums.size(); ++i) own[places[i]] += sums[i];
 
-  const Ballots ballots = shards_.ranks().sequencer().meet(
-      c10::str("the checksums of ", parameters.size(), " weights"), pack(own));
-  const auto odd =
-      std::ranges::find_if(ballots, [&](const std::string& each) { return each != ballots[0]; });
-  if (odd == ballots.end()) return;
+  const std::vector<std::vector<uint32_t>> all = shards_.ranks().order().all_gather(
+      c10::str("the checksums of ", parameters.size(), " weights"), own);
+  const size_t odd = first_different(all);
+  if (odd == 0) return;
   refused_ = true;
-  std::vector<uint32_t> first;
-  std::vector<uint32_t> other;
-  unpack(ballots[0], first);
-  unpack(*odd, other);
-  const size_t index = parameters[std::ranges::mismatch(first, other).in1 - first.begin()];
+  const size_t index = parameters[std::ranges::mismatch(all[0], all[odd]).in1 - all[0].begin()];
   throw PeerError(c10::str(
-      "ranks 0 and ", odd - ballots.begin(), " hold different values of \"",
-      shards_.parameters()[index].name, "\", since they did not write the same to it; make the ",
+      "ranks 0 and ", odd, " hold different values of \"", shards_.parameters()[index].name,
+      "\", since they did not write the same to it; make the ",
       "write, such as torch::load, inside Engine::with_gathered, which gives rank 0's result to ",
       "all, or make it alike on every rank"));
 }

@@ -25,10 +25,10 @@ class Replicas {
  public:
   explicit Replicas(Shards& shards) : shards_(shards), idle_(shards.units().size()) {}
 
-  /// A digest of the whole model, to be said at a meeting before each update.
-  std::string ballot();
-  /// `require_same` for all parameters, unless the ballots are equal.
-  void compare(const Ballots& ballots);
+  /// Of the whole model, for the ranks to exchange before each update.
+  uint32_t digest();
+  /// `require_same` for all parameters, unless the digests of all ranks are equal.
+  void compare(const std::vector<uint32_t>& digests);
 
   /// Throws `PeerError` on every rank if they differ in one of these parameters.
   void require_same(std::span<const size_t> parameters);
@@ -49,7 +49,7 @@ class Replicas {
 
   Shards& shards_;
   std::vector<Idle> idle_;  ///< By unit.
-  int64_t ballots_ = 0;
+  int64_t digests_ = 0;
   bool refused_ = false;  ///< Since the last update.
 };
 

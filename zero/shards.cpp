@@ -23,9 +23,9 @@ std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, c
   std::vector<LayoutItem> items;
   double trained = 0;
   for (const ParameterSpec& each : parameters) {
-    const int family = static_cast<int>(each.dtype) * 4 + each.idle * 2 + each.persistent;
+    const int family = static_cast<int>(each.dtype) * 4 + each.frozen * 2 + each.persistent;
     items.push_back({each.name, each.tensor.numel(), family, each.unit, each.flat});
-    if (!each.idle) trained += static_cast<double>(each.tensor.numel());
+    if (!each.frozen) trained += static_cast<double>(each.tensor.numel());
   }
   std::vector<PlannedUnit> units;
   double passed = 0;
@@ -39,20 +39,23 @@ std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, c
                   .shards_weights = plan.shards_weights() && !first.persistent};
     unit.weights = unit.gradients = unit.state = {plan.device};
     if (unit.shards_weights && plan.offloaded_weights) unit.weights = *plan.offloaded_weights;
-    if (plan.offloaded_state && (first.idle || passed < plan.offload_ratio * trained)) {
+    if (plan.offloaded_state && (first.frozen || passed < plan.offload_ratio * trained)) {
       unit.state = *plan.offloaded_state;
       unit.gradients = plan.shards_weights() ? unit.state : offload::Placement{};
     }
     for (const Range& range : layout.ranges) {
-      if (!first.idle) passed += static_cast<double>(range.size());
+      if (!first.frozen) passed += static_cast<double>(range.size());
     }
     units.push_back({std::move(layout), std::move(unit)});
   }
   return units;
 }
 
-Shards::Shards(Ranks& ranks, Plan plan, offload::Store& store)
-    : ranks_(ranks), plan_(std::move(plan)), store_(store), communicator_(ranks, plan_, store) {}
+Shards::Shards(Ranks& ranks, Plan plan, offload::OffloadContext& context)
+    : ranks_(ranks),
+      plan_(std::move(plan)),
+      context_(context),
+      communicator_(ranks, plan_, context) {}
 
 void Shards::fill(std::span<const ParameterSpec> specs, std::span<const PlannedUnit> units,
                   const Source& source) {
@@ -61,7 +64,7 @@ void Shards::fill(std::span<const ParameterSpec> specs, std::span<const PlannedU
     parameters_.back().index = parameters_.size() - 1;
   }
   for (const auto& [layout, plan] : units) {
-    Unit& unit = units_.emplace_back(store_, layout, plan);
+    Unit& unit = units_.emplace_back(context_, layout, plan);
     offload::trim_heap_after(unit.bytes());
     std::vector<at::Tensor> values(layout.items.size());
     for (size_t i = 0; i < layout.items.size(); ++i) {
@@ -73,12 +76,12 @@ void Shards::fill(std::span<const ParameterSpec> specs, std::span<const PlannedU
       if (ranks_.rank() != 0) continue;
       values[i] = parameter.flatten(source(parameter)).to(at::kCPU).to(plan.dtype);
     }
-    ranks_.sequencer().lockstep("the first weights of " + unit.name(), [&] {
+    ranks_.order().run_collectives("the first weights of " + unit.name(), [&] {
       for (size_t i = 0; i < values.size(); ++i) {
         distribute_values(*unit.parameters[i], 0, values[i], at::dtype(unit.plan().dtype));
       }
-      publish(unit);
-      store_.finish();
+      all_gather_weights(unit);
+      context_.finish();
     });
     for (Parameter* parameter : unit.parameters) {
       parameter->take_over(at::dtype(plan.dtype).device(plan_.device),
@@ -122,7 +125,7 @@ void Shards::adopt(Parameter& parameter, const at::Tensor& whole) {
 
 std::vector<uint32_t> Shards::checksums(std::span<const at::Tensor> values) const {
   const PauseInterception pause;
-  const at::Tensor sums = offload::checksum(values, store_.options().threads).cpu();
+  const at::Tensor sums = offload::checksum(values, context_.options().threads).cpu();
   const auto* first = static_cast<const uint32_t*>(sums.const_data_ptr());
   return {first, first + values.size()};
 }
@@ -150,7 +153,7 @@ at::Tensor Shards::collect(const Parameter& parameter, int to, at::Device device
     if (receives_it(rank)) sends[rank] = part;
     if (mine && !theirs.empty()) receives[rank] = segment(parameter, flat, theirs);
   }
-  ranks_.exchange(device, sends, receives);
+  ranks_.send_receive(device, sends, receives);
   return flat;
 }
 
@@ -176,7 +179,7 @@ void Shards::distribute(const Parameter& parameter, int from, const at::Tensor& 
     if (!theirs.empty()) sends[rank] = segment(parameter, flat, theirs);
   }
   receives[from] = part;
-  ranks_.exchange(options.device(), sends, receives);
+  ranks_.send_receive(options.device(), sends, receives);
   if (part.defined()) write(owned, part);
 }
 
@@ -198,7 +201,7 @@ void Shards::assign(Parameter& parameter, const at::Tensor& flat) {
   if (!owned.empty()) unit.write_values(owned, segment(parameter, whole, owned));
 }
 
-void Shards::publish(Unit& unit) {
+void Shards::all_gather_weights(Unit& unit) {
   if (ranks_.size() == 1 || unit.kept() == unit.owned()) return;
   communicator_.all_gather(unit, unit.weights()[unit.whole()],
                            unit.weights().pending(unit.owned(), offload::Access::read));

@@ -9,7 +9,7 @@
 
 namespace tessera::zero {
 
-/// As the end of a relay: each rank, with a copy of its own.
+/// As a destination: every rank gets a copy.
 inline constexpr int kEveryRank = -1;
 
 /// A parameter as the engine hands it over.
@@ -17,11 +17,11 @@ struct ParameterSpec {
   std::string name;
   at::Tensor tensor;
   at::ScalarType dtype = at::kFloat;  ///< That it will have.
-  bool idle = false;                  ///< It is not expected to train.
+  bool frozen = false;                ///< It is not expected to train.
   bool persistent = false;            ///< It stays whole at stage 3.
   bool keep_storage = true;
   std::optional<std::string> unit = {};
-  std::optional<FlatPlace> flat = {};  ///< A group has one dtype, `idle` and `persistent`.
+  std::optional<FlatPlace> flat = {};  ///< A group has one dtype, `frozen` and `persistent`.
 };
 
 struct PlannedUnit {
@@ -40,15 +40,15 @@ class Shards {
   using Source = std::function<at::Tensor(const Parameter&)>;
 
   /// Collective.
-  Shards(Ranks& ranks, Plan plan, offload::Store& store);
+  Shards(Ranks& ranks, Plan plan, offload::OffloadContext& context);
 
-  /// For the body of a call. Takes the parameters over, a unit at a time.
+  /// Inside a collective call. Takes the parameters over, a unit at a time.
   void fill(std::span<const ParameterSpec> specs, std::span<const PlannedUnit> units,
             const Source& source);
 
   Ranks& ranks() const { return ranks_; }
   const Plan& plan() const { return plan_; }
-  offload::Store& store() const { return store_; }
+  offload::OffloadContext& context() const { return context_; }
   Communicator& communicator() { return communicator_; }
   std::deque<Parameter>& parameters() { return parameters_; }
   std::deque<Unit>& units() { return units_; }
@@ -61,7 +61,7 @@ class Shards {
   std::vector<uint32_t> checksums(std::span<const at::Tensor> values) const;
   uint32_t checksum(const at::Tensor& values) const { return checksums({&values, 1}).front(); }
 
-  // The rest is for `Sequencer::lockstep`. Flat tensors are in the order of the unit.
+  // The rest is for `CollectiveOrder::run_collectives`. Flat tensors are in the order of the unit.
 
   /// Brings the owned parts that `read` gives, in fp32 on `device`, together on rank `to`. The
   /// result is flat, and undefined on the other ranks.
@@ -80,12 +80,12 @@ class Shards {
   void assign(Parameter& parameter, const at::Tensor& flat);
 
   /// Starts to send the owned weights to the ranks that keep a copy of them.
-  void publish(Unit& unit);
+  void all_gather_weights(Unit& unit);
 
  private:
   Ranks& ranks_;
   Plan plan_;
-  offload::Store& store_;
+  offload::OffloadContext& context_;
   Communicator communicator_;
   std::deque<Parameter> parameters_;
   std::deque<Unit> units_;

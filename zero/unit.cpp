@@ -7,12 +7,12 @@
 
 namespace tessera::zero {
 
-Unit::Unit(offload::Store& store, const UnitLayout& layout, UnitPlan plan)
-    : store_(store),
+Unit::Unit(offload::OffloadContext& context, const UnitLayout& layout, UnitPlan plan)
+    : context_(context),
       name_(layout.name),
       numel_(layout.numel),
       plan_(std::move(plan)),
-      weights_(store, MemoryKind::weights, plan_.weights, plan_.dtype, kept()) {}
+      weights_(context, MemoryKind::weights, plan_.weights, plan_.dtype, kept()) {}
 
 Range Unit::shard(int rank) const {
   const int64_t size = numel_ / plan_.ranks;
@@ -33,7 +33,7 @@ offload::Array& Unit::state(int slot) {
 
 offload::Array& Unit::made(offload::Array& array, MemoryKind kind,
                            const offload::Placement& placement, at::ScalarType dtype) {
-  if (!array) array = offload::Array(store_, kind, placement, dtype, owned());
+  if (!array) array = offload::Array(context_, kind, placement, dtype, owned());
   return array;
 }
 

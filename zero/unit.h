@@ -30,7 +30,7 @@ struct UnitPlan {
 /// indexed from the start of the unit, whichever part of it they hold.
 class Unit {
  public:
-  Unit(offload::Store& store, const UnitLayout& layout, UnitPlan plan);
+  Unit(offload::OffloadContext& context, const UnitLayout& layout, UnitPlan plan);
 
   const std::string& name() const { return name_; }
   const UnitPlan& plan() const { return plan_; }
@@ -67,7 +67,7 @@ class Unit {
   offload::Array& made(offload::Array& array, MemoryKind kind, const offload::Placement& placement,
                        at::ScalarType dtype);
 
-  offload::Store& store_;
+  offload::OffloadContext& context_;
   std::string name_;
   int64_t numel_;
   UnitPlan plan_;

@@ -35,7 +35,7 @@ std::vector<Chunk> chunks_of(Shards& shards, const Chosen& chosen, const RangeOf
     const bool in_place = !plan.state.file && unit.weights().rests_on(plan.state.device);
     const Range all = range(unit);
     for (const Range& part :
-         all.chunks(in_place ? all.size() : shards.store().options().chunk_numel)) {
+         all.chunks(in_place ? all.size() : shards.context().options().chunk_numel)) {
       Chunk chunk{.unit = &unit, .range = part, .ends_unit = part.end == all.end};
       for (const Parameter* each : unit.parameters) {
         if (chosen(each) && !(each->range & part).empty()) chunk.parameters.push_back(each);
@@ -81,7 +81,7 @@ Leases open_for_update(const Chunk& chunk, Assignments assignments) {
   }
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
     const auto keeps_it = [&](const Parameter* each) {
-      return kernels::state_name(assignments[each->index]->rule, slot) != nullptr;
+      return kernels::state_spec(assignments[each->index]->rule).uses(slot);
     };
     if (std::ranges::none_of(chunk.parameters, keeps_it)) continue;
     leases.state[slot] = unit.state(slot).lease(chunk.range, Access::modify, device);
@@ -90,7 +90,7 @@ Leases open_for_update(const Chunk& chunk, Assignments assignments) {
 }
 
 void update_chunk(const Chunk& chunk, Leases& leases, Assignments assignments,
-                  const offload::StoreOptions& options) {
+                  const offload::OffloadOptions& options) {
   const bool mixed = chunk.unit->needs_masters();
   std::vector<offload::TensorUpdate> jobs;
   for (const Parameter* parameter : chunk.parameters) {
@@ -132,7 +132,7 @@ std::vector<double> squared_norms(Shards& shards, const std::vector<bool>& wante
       parts.push_back(lease[parameter->range & chunk.range]);
       owners[side].push_back(parameter->index);
     }
-    sums[side].push_back(offload::sum_squares(parts, shards.store().options().threads));
+    sums[side].push_back(offload::sum_squares(parts, shards.context().options().threads));
     lease.finish();
   });
   std::vector<double> result(wanted.size());
@@ -159,10 +159,10 @@ void update(Shards& shards, Assignments assignments) {
   stream(
       chunks, [&](const Chunk& chunk) { return open_for_update(chunk, assignments); },
       [&](const Chunk& chunk, Leases& leases) {
-        update_chunk(chunk, leases, assignments, shards.store().options());
-        if (chunk.ends_unit) shards.publish(*chunk.unit);
+        update_chunk(chunk, leases, assignments, shards.context().options());
+        if (chunk.ends_unit) shards.all_gather_weights(*chunk.unit);
       });
-  shards.store().finish();
+  shards.context().finish();
 }
 
 }  // namespace tessera::zero

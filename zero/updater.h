@@ -19,8 +19,8 @@ struct Assignment {
 /// For each parameter, the sum of squares of this rank's shard of its gradient; 0 unless `wanted`.
 std::vector<double> squared_norms(Shards& shards, const std::vector<bool>& wanted);
 
-/// For `Sequencer::lockstep`. Updates the parameters that have an assignment, and publishes each
-/// unit while the next is updated.
+/// For `CollectiveOrder::run_collectives`. Updates the parameters that have an assignment, and
+/// publishes each unit while the next is updated.
 void update(Shards& shards, std::span<const std::optional<Assignment>> assignments);
 
 }  // namespace tessera::zero

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/files/deepspeed.h"
+#include "engine/files/deepspeed_checkpoint.h"
 
 namespace tessera::checkpoints {
 namespace {

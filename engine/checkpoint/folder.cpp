@@ -4,7 +4,7 @@
 #include <charconv>
 #include <cstring>
 
-#include "engine/files/deepspeed.h"
+#include "engine/files/deepspeed_checkpoint.h"
 #include "engine/files/text.h"
 #include "tessera/error.h"
 

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <utility>
 
-#include "engine/files/deepspeed.h"
+#include "engine/files/deepspeed_checkpoint.h"
 #include "engine/files/json_file.h"
 #include "engine/files/safetensors.h"
 

@@ -45,6 +45,13 @@ class Reader {
   Config client_state() const;
 
   const Stored* find(const std::string& name) const;
+  /// What it has under `prefix` and any of a tied tensor's names.
+  const Stored* find(const std::string& prefix, std::span<const std::string> names) const {
+    for (const std::string& name : names) {
+      if (const Stored* stored = find(prefix + name)) return stored;
+    }
+    return nullptr;
+  }
   /// Throws `FileError` if the manifest lacks it.
   const Stored& at(const std::string& name) const;
   /// The weights and buffers under each of their names, with the buffers of `rank`.

@@ -6,13 +6,27 @@
 
 #include "engine/checkpoint/folder.h"
 #include "tessera/error.h"
-#include "zero/comm/message.h"
 
 namespace tessera::checkpoints {
 namespace {
 
 constexpr const char* kShareAFolder =
     "give every rank the same folder, on a file system that all machines share";
+
+/// The file that rank 0 leaves in the nearest folder that exists, and the folders still to come.
+struct Probe {
+  static auto fields(auto& self) { return std::tie(self.name, self.to_come); }
+
+  std::string name;
+  std::vector<std::string> to_come;
+};
+
+struct Sighting {
+  static auto fields(auto& self) { return std::tie(self.seen, self.folder); }
+
+  bool seen = true;
+  std::string folder = {};
+};
 
 bool says_node_local(const Config& config) try {
   return config.get("checkpoint.use_node_local_storage", false);
@@ -28,39 +42,32 @@ std::optional<std::string> why_not_shared(zero::Ranks& ranks, const fs::path& fo
   fs::path place = fs::weakly_canonical(fs::absolute(folder.empty() ? "." : folder), ignored);
   if (!place.has_filename()) place = place.parent_path();
 
-  // Rank 0 leaves a file in the nearest folder that exists, and names those that are still to come.
-  std::vector<std::string> to_come;
-  std::string name;
-  fs::path probe;
-  const auto clear = c10::make_scope_exit([&] { fs::remove(probe, ignored); });
+  Probe probe;
+  fs::path file;
+  const auto clear = c10::make_scope_exit([&] { fs::remove(file, ignored); });
   if (ranks.rank() == 0) {
     fs::path existing = place;
     for (; existing.has_filename() && is_missing(existing); existing = existing.parent_path()) {
-      to_come.push_back(existing.filename());
+      probe.to_come.push_back(existing.filename());
     }
-    probe = existing / (".tessera-" + random_name());
-    if (!place.empty() && std::ofstream(probe)) name = probe.filename();
+    file = existing / (".tessera-" + random_name());
+    if (!place.empty() && std::ofstream(file)) probe.name = file.filename();
   }
-  zero::unpack(ranks.sequencer().meet("the folder to share", zero::pack(name, to_come))[0], name,
-               to_come);
-  if (name.empty()) return {};
+  probe = ranks.order().all_gather("the folder to share", probe)[0];
+  if (probe.name.empty()) return {};
 
-  const std::string own = place;
-  bool same = true;
-  for (const std::string& part : to_come) {
-    same = same && place.filename() == part;
+  Sighting own{.folder = place};
+  for (const std::string& part : probe.to_come) {
+    own.seen = own.seen && place.filename() == part;
     place = place.parent_path();
   }
-  same = same && fs::exists(place / name, ignored);
-  const zero::Ballots answers = ranks.sequencer().meet("the shared folder", zero::pack(same, own));
-  std::string first;
-  zero::unpack(answers[0], same, first);
-  for (size_t rank = 1; rank < answers.size(); ++rank) {
-    std::string theirs;
-    zero::unpack(answers[rank], same, theirs);
-    if (same) continue;
-    return c10::str("rank ", rank, " does not share the folder '", first, "' with rank 0",
-                    theirs == first ? "" : ", and has '" + theirs + "'",
+  own.seen = own.seen && fs::exists(place / probe.name, ignored);
+  const std::vector<Sighting> all = ranks.order().all_gather("the shared folder", own);
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank].seen) continue;
+    const std::string& theirs = all[rank].folder;
+    return c10::str("rank ", rank, " does not share the folder '", all[0].folder, "' with rank 0",
+                    theirs == all[0].folder ? "" : ", and has '" + theirs + "'",
                     ", so a save there would fail; ", kShareAFolder);
   }
   return {};
@@ -68,8 +75,8 @@ std::optional<std::string> why_not_shared(zero::Ranks& ranks, const fs::path& fo
 
 void require_shared(zero::Ranks& ranks, const fs::path& folder) {
   std::optional<std::string> why;
-  ranks.sequencer().call({.name = "the check that the ranks share a folder"},
-                         [&](const zero::Ballots&) { why = why_not_shared(ranks, folder); });
+  ranks.order().call({.name = "the check that the ranks share a folder"},
+                     [&] { why = why_not_shared(ranks, folder); });
   if (why) throw UsageError(*why);
 }
 

@@ -10,7 +10,7 @@
 // Rank 0 publishes what all ranks write, so they need one folder. These tell them so before a save.
 namespace tessera::checkpoints {
 
-/// For the body of a call. What to tell the user if the ranks mean different folders by `folder`,
+/// Inside a collective call. What to tell the user if the ranks mean different folders by `folder`,
 /// which need not exist. It leaves nothing there, and cannot tell if rank 0 may not write.
 std::optional<std::string> why_not_shared(zero::Ranks& ranks, const std::filesystem::path& folder);
 

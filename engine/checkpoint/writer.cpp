@@ -17,7 +17,7 @@ namespace {
 constexpr const char* kNotSaved = "the checkpoint was not saved, and earlier ones are intact";
 
 /// Returns this rank's descriptions of its tensors.
-Json write_shard(const Draft& draft, const fs::path& path, int rank,
+Json write_shard(const SavePlan& plan, const fs::path& path, int rank,
                  const files::Sources& sources) {
   // The sequence is new in rank 0's folder.
   if (std::error_code ignored; fs::exists(path, ignored)) {
@@ -25,13 +25,13 @@ Json write_shard(const Draft& draft, const fs::path& path, int rank,
                        "save to one folder that all ranks share");
   }
   std::vector<files::TensorInfo> infos;
-  infos.reserve(draft.entries.size());
-  for (const Entry& entry : draft.entries) {
+  infos.reserve(plan.entries.size());
+  for (const Entry& entry : plan.entries) {
     infos.push_back({entry.name, files::name_of(entry.dtype, entry.name), {entry.range.size()}});
   }
   files::SafetensorsWriter writer(path, infos, {}, sources);
   Json tensors = Json::object();
-  for (const Entry& entry : draft.entries) {
+  for (const Entry& entry : plan.entries) {
     Json piece = {{"rank", rank},
                   {"begin", entry.range.begin},
                   {"end", entry.range.end},
@@ -95,7 +95,7 @@ void publish(Json manifest, const std::vector<std::string>& reports, const Desti
 }
 
 /// Runs `work` on every rank, and returns their results or throws the first failure on all.
-std::vector<std::string> together(zero::Mesh& mesh, int lane, const char* outcome,
+std::vector<std::string> together(zero::HostTransport& transport, int lane, const char* outcome,
                                   const std::function<std::string()>& work) {
   std::string result;
   std::string failure;
@@ -106,7 +106,7 @@ std::vector<std::string> together(zero::Mesh& mesh, int lane, const char* outcom
   } catch (const std::exception& error) {
     failure = error.what();
   }
-  std::vector<std::string> results = mesh.share(zero::pack(result, failure), lane);
+  std::vector<std::string> results = transport.share(zero::pack(result, failure), lane);
   for (size_t rank = 0; rank < results.size(); ++rank) {
     zero::unpack(std::string(results[rank]), results[rank], failure);
     if (failure.empty()) continue;
@@ -117,41 +117,44 @@ std::vector<std::string> together(zero::Mesh& mesh, int lane, const char* outcom
 
 }  // namespace
 
-Writer::Writer(Destination destination, zero::Mesh& mesh, int lane)
-    : to_(std::move(destination)), mesh_(mesh), lane_(lane) {
-  const std::vector<std::string> results = together(mesh, lane, kNotSaved, [&]() -> std::string {
-    if (mesh.rank() != 0) return "";
-    // It gives up before the other ranks do. A lone rank's time-out may be 0.
-    lock_ = std::make_unique<RootLock>(
-        to_.root, (mesh.timeout().count() > 0 ? mesh.timeout() : WorldOptions().timeout) / 2);
-    const Claim own = claim_tag(to_);
-    return zero::pack(own.tag, own.warnings, own.predecessor.string(), open_tag(to_.root, own.tag));
-  });
+Writer::Writer(Destination destination, zero::HostTransport& transport, int lane)
+    : to_(std::move(destination)), transport_(transport), lane_(lane) {
+  const std::vector<std::string> results =
+      together(transport, lane, kNotSaved, [&]() -> std::string {
+        if (transport.rank() != 0) return "";
+        // It gives up before the other ranks do. A lone rank's time-out may be 0.
+        lock_ = std::make_unique<RootLock>(
+            to_.root,
+            (transport.timeout().count() > 0 ? transport.timeout() : WorldOptions().timeout) / 2);
+        const Claim own = claim_tag(to_);
+        return zero::pack(own.tag, own.warnings, own.predecessor.string(),
+                          open_tag(to_.root, own.tag));
+      });
   std::string predecessor;
   zero::unpack(results[0], claim_.tag, claim_.warnings, predecessor, sequence_);
   claim_.predecessor = predecessor;
   to_.tag = claim_.tag;
 }
 
-void Writer::write(const Draft& draft, const std::function<void()>& on_latest) const {
-  const bool leads = mesh_.rank() == 0;
+void Writer::write(const SavePlan& plan, const std::function<void()>& on_latest) const {
+  const bool leads = transport_.rank() == 0;
   const char* outcome = kNotSaved;
   const auto as_leader = [&](const std::function<void()>& work) {
-    together(mesh_, lane_, outcome, [&] {
+    together(transport_, lane_, outcome, [&] {
       if (leads) work();
       return "";
     });
   };
   const files::Sources sources = {claim_.predecessor};
   try {
-    const std::vector<std::string> reports = together(mesh_, lane_, outcome, [&] {
+    const std::vector<std::string> reports = together(transport_, lane_, outcome, [&] {
       const fs::path folder = to_.root / to_.tag;
       if (!leads) files::create_folder(folder);
-      const Json tensors =
-          write_shard(draft, folder / shard_name(mesh_.rank(), sequence_), mesh_.rank(), sources);
-      return Json{{"own", draft.own}, {"tensors", tensors}}.dump();
+      const Json tensors = write_shard(plan, folder / shard_name(transport_.rank(), sequence_),
+                                       transport_.rank(), sources);
+      return Json{{"own", plan.own}, {"tensors", tensors}}.dump();
     });
-    as_leader([&] { publish(draft.common, reports, to_, sequence_, sources); });
+    as_leader([&] { publish(plan.common, reports, to_, sequence_, sources); });
     outcome = "the checkpoint is saved and loads by its tag, but the folder could not be updated";
     as_leader([&] {
       if (to_.latest) {

@@ -8,23 +8,23 @@ namespace {
 
 int64_t element_bytes(Dtype dtype) { return dtype == Dtype::fp32 ? 4 : 2; }
 
-int64_t arrays_of(const std::optional<OptimizerSettings>& optimizer) {
-  if (optimizer && std::holds_alternative<MuonSettings>(optimizer->algorithm)) return 1;
-  const auto* rule = optimizer ? std::get_if<kernels::Rule>(&optimizer->algorithm) : nullptr;
-  return rule != nullptr ? kernels::state_arrays(*rule) : 2;
-}
-
-bool is_opaque(const std::optional<OptimizerSettings>& optimizer) {
-  return optimizer && (std::holds_alternative<LambSettings>(optimizer->algorithm) ||
-                       std::holds_alternative<MuonSettings>(optimizer->algorithm));
-}
-
 MemoryTier resting_tier(const OffloadSettings& offload, MemoryTier compute) {
   if (offload.device == OffloadDevice::none) return compute;
   return offload.device == OffloadDevice::cpu ? MemoryTier::host : MemoryTier::nvme;
 }
 
 }  // namespace
+
+bool ModelSize::add_trained(int64_t numel, const std::optional<OptimizerSettings>& optimizer) {
+  trained += numel;
+  if (!optimizer || std::holds_alternative<RegisteredSettings>(optimizer->algorithm)) return false;
+  if (const auto* rule = std::get_if<kernels::Rule>(&optimizer->algorithm)) {
+    state_elements += numel * kernels::state_spec(*rule).buffers();
+  } else {
+    opaque_elements += numel * (std::holds_alternative<MuonSettings>(optimizer->algorithm) ? 1 : 2);
+  }
+  return true;
+}
 
 decltype(MemoryReport::use) estimate_memory(const Settings& settings, const ModelSize& model,
                                             int ranks, MemoryTier compute) {
@@ -39,7 +39,8 @@ decltype(MemoryReport::use) estimate_memory(const Settings& settings, const Mode
     return zero.stage >= sharded_from_stage ? (elements + ranks - 1) / ranks : elements;
   };
   add(MemoryKind::weights, resting_tier(zero.offload_param, compute),
-      held(model.parameters, 3) * element_bytes(precision.weights));
+      held(model.parameters - model.persistent, 3) * element_bytes(precision.weights));
+  add(MemoryKind::weights, compute, model.persistent * element_bytes(precision.weights));
 
   const int64_t owned = held(model.trained, 1);
   const auto add_owned = [&](MemoryKind kind, MemoryTier tier, int64_t bytes) {
@@ -50,19 +51,16 @@ decltype(MemoryReport::use) estimate_memory(const Settings& settings, const Mode
   };
   const MemoryTier state_tier = resting_tier(zero.offload_optimizer, compute);
   if (precision.weights != Dtype::fp32) add_owned(MemoryKind::masters, state_tier, 4 * owned);
-  const double arrays = static_cast<double>(model.state_elements) /
-                        static_cast<double>(std::max<int64_t>(1, model.trained));
+  const auto state_bytes = [&](int64_t elements, int sharded_from_stage) {
+    const double buffers =
+        static_cast<double>(elements) / static_cast<double>(std::max<int64_t>(1, model.trained));
+    return 4 * std::llround(buffers * static_cast<double>(held(model.trained, sharded_from_stage)));
+  };
+  add_owned(MemoryKind::optimizer_state, state_tier, state_bytes(model.state_elements, 1));
   // An opaque optimizer's tensors are spread over the ranks at every stage, and any offload keeps
   // all of its state on the host.
-  const bool opaque = is_opaque(settings.optimizers.at(0).optimizer);
-  const int64_t state_bytes =
-      4 * std::llround(arrays * static_cast<double>(held(model.trained, opaque ? 0 : 1)));
-  if (opaque) {
-    add(MemoryKind::optimizer_state, state_tier == compute ? compute : MemoryTier::host,
-        state_bytes);
-  } else {
-    add_owned(MemoryKind::optimizer_state, state_tier, state_bytes);
-  }
+  add(MemoryKind::optimizer_state, state_tier == compute ? compute : MemoryTier::host,
+      state_bytes(model.opaque_elements, 0));
 
   // Gradients follow the state, but to NVMe only at stage 3.
   const int64_t gradient_bytes = element_bytes(precision.accumulation);
@@ -78,8 +76,11 @@ decltype(MemoryReport::use) estimate_memory(const Settings& settings, const Mode
 
 decltype(MemoryReport::use) estimate_memory(const Settings& settings, int64_t parameters, int ranks,
                                             MemoryTier compute) {
-  const int64_t arrays = arrays_of(settings.optimizers.at(0).optimizer);
-  return estimate_memory(settings, {parameters, parameters, arrays * parameters}, ranks, compute);
+  ModelSize model{.parameters = parameters};
+  if (!model.add_trained(parameters, settings.optimizers.at(0).optimizer)) {
+    model.state_elements = parameters * kernels::state_spec(kernels::Adam()).buffers();
+  }
+  return estimate_memory(settings, model, ranks, compute);
 }
 
 }  // namespace tessera::config

@@ -191,8 +191,8 @@ class SettingsReader {
   }
 
   /// `at` has its keys that are DeepSpeed's, and `own` the others.
-  TrainerSettings trainer(const Cursor& at, const Cursor& own) {
-    TrainerSettings out;
+  OptimizerConfig trainer(const Cursor& at, const Cursor& own) {
+    OptimizerConfig out;
     out.name = at.node().key;
     out.match = texts_at(at["match"]);
     out.optimizer = algorithm(at["optimizer"], options_.registered_optimizers, built_in_optimizer);

@@ -124,7 +124,7 @@ struct GroupRule {
 };
 
 /// One optimizer with its parameters, schedule and clipping.
-struct TrainerSettings {
+struct OptimizerConfig {
   std::string name;                ///< Empty for the main optimizer, which takes what is left.
   std::vector<std::string> match;  ///< Patterns of parameter names.
   std::optional<OptimizerSettings> optimizer;
@@ -152,7 +152,7 @@ struct Settings {
   BatchSettings batch;
   PrecisionSettings precision;
   ZeroSettings zero;
-  std::vector<TrainerSettings> optimizers;  ///< The main one first, always present.
+  std::vector<OptimizerConfig> optimizers;  ///< The main one first, always present.
   std::vector<FreezeRule> freeze;
   bool force_cpu_optimizer = false;  ///< zero_force_ds_cpu_optimizer is true outright.
   bool activation_checkpointing = false;

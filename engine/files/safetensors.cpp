@@ -11,7 +11,7 @@
 #include <tuple>
 #include <utility>
 
-#include "engine/files/deepspeed.h"
+#include "engine/files/deepspeed_checkpoint.h"
 #include "engine/files/json_file.h"
 #include "tessera/error.h"
 

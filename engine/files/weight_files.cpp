@@ -4,7 +4,7 @@
 #include <climits>
 #include <system_error>
 
-#include "engine/files/deepspeed.h"
+#include "engine/files/deepspeed_checkpoint.h"
 #include "engine/files/json_file.h"
 
 namespace tessera::files {

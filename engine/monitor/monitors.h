@@ -20,7 +20,7 @@ class Monitors {
            const std::vector<std::shared_ptr<Monitor>>& own, LogSink log,
            const std::string& writer);
 
-  bool empty() const { return all_.empty(); }
+  size_t size() const { return all_.size(); }
   /// A monitor that throws gets one warning, until a like write has worked. Training must go on.
   void write(std::span<const Measurement> measurements);
   /// See `FileMonitor`. Neither throws.

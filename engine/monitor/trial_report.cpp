@@ -9,10 +9,10 @@
 
 #include "engine/config/node.h"
 #include "engine/monitor/file_monitor.h"
-#include "engine/trial.h"
+#include "engine/monitor/trial.h"
 
 namespace tessera::config {
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelSize, parameters, trained, state_elements)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelSize, parameters, trained, state_elements, opaque_elements)
 }  // namespace tessera::config
 
 namespace tessera::monitor {

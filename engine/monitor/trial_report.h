@@ -10,7 +10,7 @@
 #include "tessera/config.h"
 #include "tessera/log.h"
 
-// What an engine under `tessera tune` is told, and what it reports. See engine/trial.h.
+// What an engine under `tessera tune` is told, and what it reports. See engine/monitor/trial.h.
 namespace tessera::monitor {
 
 /// What `initialize` knows before it allocates.

@@ -77,21 +77,21 @@ std::vector<std::string> keys_of(const kernels::Rule& rule) {
   std::vector<std::string> keys;
   if (!std::holds_alternative<kernels::Sgd>(rule)) keys.emplace_back("step");
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
-    if (const char* name = kernels::state_name(rule, slot)) keys.emplace_back(name);
+    if (const char* name = kernels::state_spec(rule).names.at(slot)) keys.emplace_back(name);
   }
   return keys;
 }
 
 }  // namespace
 
-FusedState::FusedState(Optimizer& optimizer, std::string whom, const Inventory& inventory,
+FusedState::FusedState(Optimizer& optimizer, std::string whom, const Model& model,
                        zero::Shards& shards)
     : optimizer_(optimizer),
       whom_(std::move(whom)),
-      inventory_(inventory),
+      model_(model),
       shards_(shards),
       widest_(widened(rule_of(optimizer, optimizer.defaults()))),
-      held_(inventory.parameters().size()) {
+      held_(model.parameters().size()) {
   const std::unique_ptr<OptimizerParamState> sample = stand_in_for(widest_);
   const OptimizerParamState& entry = *sample;
   stand_in_type_ = &typeid(entry);
@@ -150,7 +150,7 @@ std::vector<StateChange> FusedState::edits() const {
   }
   for (const OptimizerParamGroup& group : optimizer_.param_groups()) {
     for (const at::Tensor& tensor : group.params()) {
-      const std::optional<size_t> index = inventory_.find(tensor);
+      const std::optional<size_t> index = model_.find(tensor);
       if (!index || shown_.contains(*index)) continue;
       if (OptimizerParamState* entry = entry_of(*index)) changes.push_back(edit_of(*index, *entry));
     }
@@ -175,7 +175,7 @@ StateChange FusedState::edit_of(size_t index, OptimizerParamState& entry) const 
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
     const at::Tensor* tensor = fields->slots.at(slot);
     if (tensor == nullptr) continue;
-    const char* name = kernels::state_name(widest_, slot);
+    const char* name = kernels::state_spec(widest_).names.at(slot);
     if (!tensor->defined()) {
       change.values.insert(name, at::scalar_tensor(0, at::kFloat));
     } else if (has_values(*tensor)) {
@@ -207,7 +207,7 @@ void FusedState::show() {
   if (shown_.size() == held && optimizer_.state().size() == held) return;
   for (const OptimizerParamGroup& group : optimizer_.param_groups()) {
     for (const at::Tensor& tensor : group.params()) {
-      const std::optional<size_t> index = inventory_.find(tensor);
+      const std::optional<size_t> index = model_.find(tensor);
       if (index && !held_[*index]) optimizer_.state().erase(tensor.unsafeGetTensorImpl());
     }
   }
@@ -263,7 +263,7 @@ void FusedState::fill(const zero::Parameter& parameter, int slot, double value) 
   if (value == 0 && !unit.has_state(slot)) return;
   const auto options = at::dtype(at::kFloat).device(unit.plan().state.device);
   const zero::Range owned = parameter.range & unit.owned();
-  for (const zero::Range& part : owned.chunks(shards_.store().options().chunk_numel)) {
+  for (const zero::Range& part : owned.chunks(shards_.context().options().chunk_numel)) {
     unit.state(slot).write(part, at::full({part.size()}, value, options));
   }
 }
@@ -273,7 +273,7 @@ void FusedState::make(const StateChange& change) {
   const bool held = held_[change.parameter];
   if (change.removes() && !held) return;
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
-    const char* name = kernels::state_name(widest_, slot);
+    const char* name = kernels::state_spec(widest_).names.at(slot);
     if (name == nullptr) continue;
     const at::Tensor* value = change.values.find(name);
     if (value == nullptr) {
@@ -302,9 +302,9 @@ void FusedState::make(const StateChange& change) {
 }
 
 void FusedState::apply(std::span<const StateChange> changes) {
-  shards_.ranks().sequencer().lockstep("the new state of " + whom_, [&] {
+  shards_.ranks().order().run_collectives("the new state of " + whom_, [&] {
     for (const StateChange& change : changes) make(change);
-    shards_.store().finish();
+    shards_.context().finish();
   });
 }
 
@@ -317,9 +317,9 @@ StateDict FusedState::read(size_t index, const OptimizerOptions& options) {
     state.insert("step", at::scalar_tensor(parameter.steps, at::kLong));
   }
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
-    const char* name = kernels::state_name(rule, slot);
+    const char* name = kernels::state_spec(rule).names.at(slot);
     if (name == nullptr) continue;
-    shards_.ranks().sequencer().lockstep(name, [&] {
+    shards_.ranks().order().run_collectives(name, [&] {
       const auto read_part = [&](zero::Range part) {
         return zero::read_floats(parameter.unit->state(slot), part, at::kCPU);
       };

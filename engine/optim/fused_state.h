@@ -6,7 +6,7 @@
 #include <string>
 #include <typeinfo>
 
-#include "engine/inventory.h"
+#include "engine/model/model.h"
 #include "engine/optim/state.h"
 
 namespace tessera::optim {
@@ -16,8 +16,7 @@ namespace tessera::optim {
 class FusedState : public State {
  public:
   /// `whom` names the optimizer in messages.
-  FusedState(Optimizer& optimizer, std::string whom, const Inventory& inventory,
-             zero::Shards& shards);
+  FusedState(Optimizer& optimizer, std::string whom, const Model& model, zero::Shards& shards);
   ~FusedState() override;
 
   bool holds(size_t parameter) const override { return held_[parameter]; }
@@ -58,7 +57,7 @@ class FusedState : public State {
 
   Optimizer& optimizer_;
   std::string whom_;
-  const Inventory& inventory_;
+  const Model& model_;
   zero::Shards& shards_;
   kernels::Rule widest_;  ///< Its rule, with all that makes it keep more state switched on.
   std::vector<bool> held_;

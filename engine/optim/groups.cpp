@@ -35,28 +35,28 @@ ParameterGroup to_group(const config::GroupRule& rule) {
   return group;
 }
 
-size_t index_of(const Inventory& inventory, const at::Tensor& tensor, const std::string& whom) {
-  if (const std::optional<size_t> index = inventory.find(tensor)) return *index;
+size_t index_of(const Model& model, const at::Tensor& tensor, const std::string& whom) {
+  if (const std::optional<size_t> index = model.find(tensor)) return *index;
   throw UsageError(c10::str(
       whom, " holds a tensor of shape ", tensor.sizes(), " that is no parameter of the engine's ",
       "modules; build it over this model's parameters(), or add the tensor's module to ",
       "EngineOptions::modules"));
 }
 
-Following follow(std::span<const ParameterGroup> rules, std::span<const size_t> members,
-                 const Inventory& inventory, const std::string& optimizer, const LogSink& log) {
-  const std::vector<ModelTensor>& parameters = inventory.parameters();
+RuleByParameter follow(std::span<const ParameterGroup> rules, std::span<const size_t> members,
+                       const Model& model, const std::string& optimizer, const LogSink& log) {
+  const std::vector<ModelTensor>& parameters = model.parameters();
   std::vector<bool> member(parameters.size());
   for (const size_t index : members) member[index] = true;
   const auto whom = [&](size_t rule) {
     return c10::str("parameter group ", rule, " of ", title(optimizer));
   };
-  Following following(parameters.size());
+  RuleByParameter following(parameters.size());
   for (size_t rule = 0; rule < rules.size(); ++rule) {
     check_values(rules[rule], whom(rule));
     for (const at::Tensor& tensor : rules[rule].params) {
-      if (inventory.is_buffer(tensor) && !tensor.requires_grad()) continue;
-      const size_t index = index_of(inventory, tensor, whom(rule));
+      if (model.is_buffer(tensor) && !tensor.requires_grad()) continue;
+      const size_t index = index_of(model, tensor, whom(rule));
       const std::string& name = parameters[index].name();
       if (!member[index]) {
         throw UsageError(whom(rule) + " lists \"" + name + "\", which is not among that " +
@@ -84,7 +84,7 @@ Following follow(std::span<const ParameterGroup> rules, std::span<const size_t> 
     };
     const std::vector<size_t> fitting = group.match.empty()
                                             ? std::vector(members.begin(), members.end())
-                                            : inventory.select(group.match, warn);
+                                            : model.select(group.match, warn);
     bool gets_any = false;
     for (const size_t index : fitting) {
       const std::vector<ParameterKind>& kinds = parameters[index].kinds;
@@ -102,12 +102,11 @@ Following follow(std::span<const ParameterGroup> rules, std::span<const size_t> 
   return following;
 }
 
-std::vector<OptimizerParamGroup> form_groups(size_t rules, const Following& following,
-                                             std::span<const size_t> members,
-                                             const Inventory& inventory) {
+std::vector<OptimizerParamGroup> form_groups(size_t rules, const RuleByParameter& following,
+                                             std::span<const size_t> members, const Model& model) {
   std::vector<std::vector<at::Tensor>> lists(rules + 1);
   for (const size_t index : members) {
-    lists[following[index].value_or(rules)].push_back(inventory.parameters()[index].tensor);
+    lists[following[index].value_or(rules)].push_back(model.parameters()[index].tensor);
   }
   if (rules > 0 && lists.back().empty()) lists.pop_back();
   return {lists.begin(), lists.end()};

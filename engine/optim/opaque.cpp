@@ -6,8 +6,6 @@
 #include <unordered_set>
 #include <utility>
 
-#include "zero/comm/message.h"
-
 namespace tessera::optim {
 
 using zero::Parameter;
@@ -56,14 +54,14 @@ void OpaqueStepper::gather() {
 
 void OpaqueStepper::step(std::span<const size_t> parameters, float gradient_scale) {
   const at::Device device = opaque_device(shards_.plan());
-  zero::Sequencer& sequencer = shards_.ranks().sequencer();
+  zero::CollectiveOrder& order = shards_.ranks().order();
   std::vector<at::Tensor> masters(parameters.size());
   std::vector<at::Tensor> gradients(parameters.size());
   const auto each_parameter = [&](const auto& visit) {
     for (size_t i = 0; i < parameters.size(); ++i) visit(i, shards_.parameters()[parameters[i]]);
   };
   int64_t bytes = 0;
-  sequencer.lockstep("the way to the optimizer", [&] {
+  order.run_collectives("the way to the optimizer", [&] {
     each_parameter([&](size_t i, const Parameter& parameter) {
       const int rank = rank_of(parameter.index);
       masters[i] = shards_.collect_values(parameter, rank, device);
@@ -73,10 +71,10 @@ void OpaqueStepper::step(std::span<const size_t> parameters, float gradient_scal
       if (masters[i].defined()) bytes += 2 * static_cast<int64_t>(masters[i].nbytes());
     });
   });
-  offload::Ledger& ledger = shards_.store().ledger();
-  ledger.count(MemoryKind::buffers, offload::tier_of(device), bytes);
+  offload::MemoryTracker& tracker = shards_.context().tracker();
+  tracker.count(MemoryKind::buffers, offload::tier_of(device), bytes);
   const auto uncount = c10::make_scope_exit(
-      [&] { ledger.count(MemoryKind::buffers, offload::tier_of(device), -bytes); });
+      [&] { tracker.count(MemoryKind::buffers, offload::tier_of(device), -bytes); });
   {
     const auto restore = c10::make_scope_exit([&] {
       each_parameter([](size_t /*i*/, const Parameter& parameter) {
@@ -90,7 +88,7 @@ void OpaqueStepper::step(std::span<const size_t> parameters, float gradient_scal
       parameter.tensor.mutable_grad() = parameter.shape(std::exchange(gradients[i], {}));
     });
     if (runs_here()) {
-      timed(shards_.store().options().spans, offload::Lane::compute, "update", "whole tensors", 0,
+      timed(shards_.context().options().spans, offload::Lane::compute, "update", "whole tensors", 0,
             [&] { optimizer_.step(); });
     }
     // The optimizer may have given a parameter new memory instead of changing the old.
@@ -100,7 +98,7 @@ void OpaqueStepper::step(std::span<const size_t> parameters, float gradient_scal
     });
   }
   if (!spreads_) share_options();
-  sequencer.lockstep("the way back from the optimizer", [&] {
+  order.run_collectives("the way back from the optimizer", [&] {
     std::vector<zero::Unit*> units;
     std::unordered_set<const zero::Unit*> listed;
     each_parameter([&](size_t i, const Parameter& parameter) {
@@ -108,15 +106,14 @@ void OpaqueStepper::step(std::span<const size_t> parameters, float gradient_scal
                                 at::dtype(at::kFloat).device(device));
       if (listed.insert(parameter.unit).second) units.push_back(parameter.unit);
     });
-    for (zero::Unit* unit : units) shards_.publish(*unit);
-    shards_.store().finish();
+    for (zero::Unit* unit : units) shards_.all_gather_weights(*unit);
+    shards_.context().finish();
   });
 }
 
 void OpaqueStepper::share_options() {
-  std::vector<CommonOptions> options = common_options(optimizer_);
-  zero::unpack(shards_.ranks().sequencer().meet("the optimizer's options", zero::pack(options))[0],
-               options);
+  const std::vector<CommonOptions> options =
+      shards_.ranks().order().all_gather("the optimizer's options", common_options(optimizer_))[0];
   if (!runs_here()) set_common_options(optimizer_, options);
 }
 

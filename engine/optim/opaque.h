@@ -35,7 +35,7 @@ class OpaqueStepper {
   const std::map<size_t, int>& ranks() const { return ranks_; }
   int rank_of(size_t parameter) const { return ranks_.at(parameter); }
 
-  /// For the body of a call.
+  /// Inside a collective call.
   void step(std::span<const size_t> parameters, float gradient_scale);
 
  private:

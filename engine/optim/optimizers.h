@@ -1,59 +1,98 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "engine/optim/managed.h"
+#include "engine/checkpoint/checkpointable.h"
+#include "engine/optim/engine_optimizer.h"
 
 namespace tessera::optim {
 
-/// Where a parameter sits.
-struct Seat {
+/// The parameter group that a parameter is in.
+struct GroupIndex {
   size_t optimizer = 0;
   size_t group = 0;
 
-  bool operator==(const Seat&) const = default;
+  bool operator==(const GroupIndex&) const = default;
 };
 
-/// All the optimizers of an engine, and the update that they make together.
-class Optimizers {
+/// What a rank says of its optimizers before an update.
+struct OptimizersDigest {
+  uint64_t groups = 0;  ///< A hash of the groups, their hyperparameters and what is frozen.
+  bool state_is_edited = false;
+};
+
+/// Of one rank's shards of the gradients.
+struct SquaredNorms {
+  static auto fields(auto& self) { return std::tie(self.sums, self.not_finite); }
+
+  std::vector<double> sums;          ///< By optimizer.
+  std::optional<size_t> not_finite;  ///< A parameter whose norm is not finite.
+};
+
+/// All the optimizers of an engine, with their groups and schedules, and the update that they make
+/// together. Most are *fused*: a `kernels::Rule` does their work on the shards, and its
+/// `kernels::StateSpec` says what state it keeps there. Any other is *opaque*: its own `step` runs
+/// on whole tensors. See `OpaqueStepper`.
+class Optimizers final : public checkpoints::Checkpointable {
  public:
-  /// For the body of a call.
-  Optimizers(std::span<const Recipe> recipes, const Inventory& inventory, zero::Shards& shards,
+  /// Inside a collective call.
+  Optimizers(std::span<const OptimizerSpec> specs, const Model& model, zero::Shards& shards,
              LogSink log);
 
-  std::deque<Managed>& all() { return all_; }
+  std::deque<EngineOptimizer>& all() { return all_; }
+  const Model& model() const { return model_; }
+  zero::Shards& shards() const { return shards_; }
+  const LogSink& log() const { return log_; }
+  bool has_opaque();
+  /// Such as "optimizer: AdamW, from the config, fused; scheduler: none".
+  std::string description() const;
+  /// Throws `UsageError` if there is none.
+  void require_any();
   /// Throws `UsageError` with the names that there are.
-  Managed& named(const std::string& name);
+  EngineOptimizer& named(const std::string& name);
 
   /// Reads the groups again, which the user may have changed.
   void rescan();
-  const std::optional<Seat>& seat(size_t parameter) const { return seats_[parameter]; }
+  const std::optional<GroupIndex>& group_of(size_t parameter) const {
+    return group_indices_[parameter];
+  }
   /// As `initialize` set it up.
-  const std::optional<Seat>& first_seat(size_t parameter) const { return first_seats_[parameter]; }
+  const std::optional<GroupIndex>& first_group_of(size_t parameter) const {
+    return first_group_indices_[parameter];
+  }
   /// Whether the optimizer's groups differ from those that `initialize` set up.
   bool has_regrouped(size_t optimizer) const;
   void add_group(const ParameterGroup& group, const std::string& name);
   std::vector<ParameterInfo> table();
+  /// What `read` finds in each group of that optimizer, or NaN. Nothing if the engine has none.
+  std::vector<double> of_each_group(const std::string& name,
+                                    std::optional<double> (*read)(const OptimizerOptions&));
   /// For a parameter with a sparse gradient, which only the fused rules treat as they treat zeros.
   void require_fused(size_t parameter);
 
-  // The rest is for the body of a call.
+  // The rest is for use inside a collective call.
 
-  /// This rank's groups and hyperparameters. `compare` throws unless all ranks have the same, and
-  /// then calls `take_in_edits` if any rank has some.
-  std::string ballot();
-  void compare(const zero::Ballots& ballots);
+  /// As of the last `rescan`. Throws `UsageError` for a hyperparameter that makes no sense.
+  OptimizersDigest digest();
+  /// Throws unless all ranks have the same groups and hyperparameters, and then calls
+  /// `take_in_edits` if any rank has some.
+  void compare(const std::vector<OptimizersDigest>& all);
 
-  /// Sets each optimizer's `norm` over the parameters that are `used`, whose gradients still need
-  /// `scale`. Returns the name of one whose gradient is not finite, if there is one.
-  std::optional<std::string> measure(const std::vector<bool>& used, double scale);
-  /// Clips and updates those parameters.
-  void update(const std::vector<bool>& used, double scale);
-  /// Of the optimizers that `update` has moved. It runs the user's code, so it comes last.
+  /// Over the parameters that are in a group and for which `has_gradient`.
+  SquaredNorms squared_norms(const std::function<bool(size_t)>& has_gradient);
+  /// Sets each optimizer's `norm` from those of all ranks, whose gradients still need `scale`.
+  /// Returns the name of a parameter whose gradient is not finite, if there is one.
+  std::optional<std::string> set_norms(const std::vector<SquaredNorms>& all, double scale);
+  /// These clip and update the parameters that are `used`, in this order. The second is for
+  /// `CollectiveOrder::run_agreed`.
+  void update_opaque(const std::vector<bool>& used, double scale);
+  void update_fused(const std::vector<bool>& used, double scale);
+  /// Of the optimizers that the update has moved. It runs the user's code, so it comes last.
   void advance_schedules();
 
   /// Makes the changes that any rank's user has made to a `state()`. See Note [Stand-ins]. If it
@@ -61,23 +100,28 @@ class Optimizers {
   void take_in_edits();
   StateDict read_state(size_t parameter);
   void reset_state(std::span<const size_t> parameters);
-  /// Rank 0's `values` count.
-  void set_state(std::span<const size_t> parameters, const StateDict& values);
+  /// Uses rank 0's `given`.
+  void set_state(std::span<const size_t> parameters, const StateDict& given);
+
+  void save(checkpoints::SavePlan& plan, const SaveOptions& options) override;
+  void plan_load(checkpoints::LoadPlan& plan, const checkpoints::Reader& reader,
+                 const LoadOptions& options) override;
 
  private:
-  void require_alike(const zero::Ballots& ballots) const;
+  /// By optimizer, its parameters among those that are `used`.
+  std::vector<std::vector<size_t>> members_among(const std::vector<bool>& used) const;
   /// Makes all of `changes`, which are by optimizer, or throws and makes none.
   void change_state(const std::vector<std::vector<StateChange>>& changes);
   /// The optimizer that has state for it.
   std::optional<size_t> holder_of(size_t parameter);
 
-  const Inventory& inventory_;
+  const Model& model_;
   zero::Shards& shards_;
   LogSink log_;
-  std::deque<Managed> all_;
-  std::vector<Managed*> updated_;
-  std::vector<std::optional<Seat>> seats_;
-  std::vector<std::optional<Seat>> first_seats_;
+  std::deque<EngineOptimizer> all_;
+  std::vector<EngineOptimizer*> updated_;
+  std::vector<std::optional<GroupIndex>> group_indices_;
+  std::vector<std::optional<GroupIndex>> first_group_indices_;
 };
 
 }  // namespace tessera::optim

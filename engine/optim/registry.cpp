@@ -5,8 +5,8 @@
 #include <map>
 #include <mutex>
 
-#include "engine/modules/lamb.h"
-#include "engine/modules/muon.h"
+#include "engine/optim/lamb.h"
+#include "engine/optim/muon.h"
 #include "tessera/error.h"
 
 namespace tessera::optim {

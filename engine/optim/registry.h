@@ -8,6 +8,10 @@
 #include "tessera/optimizers.h"
 
 // The optimizers and schedulers that a config can name: tessera's own, and registered ones.
+//
+// A new element-wise optimizer is a `kernels::Rule`, whose `StateSpec` declares its state. One that
+// needs whole tensors is a class derived from torch::optim::Optimizer and `PerTensorOptimizer`, and
+// is built here. It keeps its state in `state()`, and checkpoints call its `save` and `load`.
 namespace tessera::optim {
 
 std::vector<std::string> registered_optimizers();

@@ -44,11 +44,10 @@ std::vector<StateChange> pool_changes(std::vector<StateChange> changes, zero::Sh
   std::vector<std::string> outlines;
   outlines.reserve(changes.size());
   for (const StateChange& change : changes) outlines.push_back(outline_of(change));
-  const zero::Ballots ballots =
-      shards.ranks().sequencer().meet("the changes of state", zero::pack(outlines));
+  const auto all = shards.ranks().order().all_gather("the changes of state", outlines);
   std::map<size_t, std::pair<StateChange, std::string>> chosen;
   for (int rank = 0; rank < shards.ranks().size(); ++rank) {
-    zero::unpack(ballots[rank], outlines);
+    outlines = all[rank];
     for (size_t i = 0; i < outlines.size(); ++i) {
       StateChange change =
           rank == shards.ranks().rank() ? std::move(changes[i]) : from_outline(outlines[i]);

@@ -60,14 +60,14 @@ class State {
   /// Throws `UsageError`, on some rank, unless all can be made.
   virtual void check(std::span<const StateChange> changes) = 0;
 
-  // The rest is for the body of a call.
+  // The rest is for use inside a collective call.
   virtual void apply(std::span<const StateChange> changes) = 0;
   /// `options` are those of its group.
   virtual StateDict read(size_t parameter, const OptimizerOptions& options) = 0;
 };
 
-/// For the body of a call. Every rank's `changes`, in one list with one for each parameter. Throws
-/// if two ranks would change one differently.
+/// Inside a collective call. Every rank's `changes`, in one list with one for each parameter.
+/// Throws if two ranks would change one differently.
 std::vector<StateChange> pool_changes(std::vector<StateChange> changes, zero::Shards& shards);
 
 /// A stand-in's tensor for this parameter.

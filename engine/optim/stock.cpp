@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <typeinfo>
 
-#include "engine/modules/lamb.h"
-#include "engine/modules/muon.h"
+#include "engine/optim/lamb.h"
+#include "engine/optim/muon.h"
 #include "tessera/error.h"
 #include "tessera/optimizers.h"
 

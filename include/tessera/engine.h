@@ -27,7 +27,7 @@ class Module;
 
 namespace tessera {
 
-struct EngineCore;
+class EmaWeights;
 
 /// Any `torch::nn::Module`, given by `shared_ptr` or by its holder.
 struct ModulePtr : std::shared_ptr<torch::nn::Module> {
@@ -306,8 +306,11 @@ class TESSERA_API Engine {
  private:
   friend class Ema;
 
-  explicit Engine(std::shared_ptr<EngineCore> core);
-  EngineCore& core() const;
+  class Impl;
+
+  explicit Engine(std::shared_ptr<Impl> impl);
+  Impl& impl() const;
+  std::shared_ptr<EmaWeights> averages() const;
   void run_forward(const std::function<void()>& fn);
   at::Tensor to_device(const at::Tensor& input) const;
 
@@ -324,7 +327,7 @@ class TESSERA_API Engine {
     }
   }
 
-  std::shared_ptr<EngineCore> core_;
+  std::shared_ptr<Impl> impl_;
 };
 
 }  // namespace tessera

@@ -35,7 +35,7 @@ class TESSERA_API SyncBatchNormImpl : public torch::nn::Cloneable<SyncBatchNormI
   at::Tensor num_batches_tracked;
 
  private:
-  void track(const at::Tensor& mean, const at::Tensor& variance, double count);
+  void track(const at::Tensor& mean, const at::Tensor& variance, const at::Tensor& count);
 
   std::optional<World> world_;
 };

@@ -35,8 +35,10 @@ enum class ReduceOp { sum, mean, min, max };
 /// Every rank must make the same collective calls in the same order, from one thread at a time:
 /// engines that run on different threads need a World each.
 ///
-/// They block, take tensors on any device, and are safe inside `Engine::forward` and `backward`.
-/// If a rank makes another call, dies or stalls, the others throw `PeerError`.
+/// They take tensors on any device, and are safe inside `Engine::forward` and `backward`. Where
+/// every rank's tensor is on the GPU of one engine of this world, they run over NCCL in the order
+/// of the current stream. Other tensors pass through host memory. If a rank makes another call,
+/// dies or stalls, the others throw `PeerError`.
 class TESSERA_API World {
  public:
   /// The ranks that `tessera launch`, torchrun, Slurm or Open MPI started, or else this process

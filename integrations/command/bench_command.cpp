@@ -2,7 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/config/check.h"
-#include "engine/environment.h"
+#include "engine/world/environment.h"
 #include "integrations/command/bench/offload.h"
 #include "integrations/command/commands.h"
 #include "integrations/command/options.h"

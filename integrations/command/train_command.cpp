@@ -1,6 +1,6 @@
 #include <iostream>
 
-#include "engine/environment.h"
+#include "engine/world/environment.h"
 #include "integrations/command/commands.h"
 #include "integrations/command/options.h"
 #include "integrations/command/relaunch.h"

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "integrations/launch/process_group.h"
+#include "integrations/launch/child_processes.h"
 
 namespace tessera {
 
@@ -26,7 +26,7 @@ class ReservedPort {
 
 struct RankOptions {
   std::map<std::string, std::string> variables = {};  ///< Added to the environment.
-  std::string log_path = {};                          ///< See `ProcessGroup::spawn`.
+  std::string log_path = {};                          ///< See `ChildProcesses::spawn`.
 };
 
 /// Copies of a program with torchrun's variables. They are killed when this object ends.
@@ -44,7 +44,7 @@ class LocalRanks {
   void suspend() const;
 
  private:
-  ProcessGroup group_;
+  ChildProcesses group_;
   ReservedPort port_;
   std::map<int, pid_t> running_;
 };

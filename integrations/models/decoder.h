@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "engine/files/file.h"
-#include "engine/modules/tied_names.h"
+#include "engine/model/tied_names.h"
 #include "integrations/models/model_config.h"
 #include "tessera/language_model.h"
 #include "tessera/recompute.h"

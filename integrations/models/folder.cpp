@@ -6,7 +6,7 @@
 #include <string_view>
 #include <system_error>
 
-#include "engine/files/deepspeed.h"
+#include "engine/files/deepspeed_checkpoint.h"
 #include "integrations/models/same_values.h"
 #include "tessera/error.h"
 

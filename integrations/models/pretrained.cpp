@@ -6,8 +6,8 @@
 #include <cmath>
 #include <set>
 
+#include "engine/deferred/sourced.h"
 #include "engine/files/tensors.h"
-#include "engine/modules/sourced.h"
 #include "integrations/models/folder.h"
 #include "integrations/models/gpt.h"
 #include "integrations/models/layers.h"

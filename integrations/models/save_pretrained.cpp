@@ -9,8 +9,8 @@
 
 #include "engine/files/safetensors.h"
 #include "engine/files/tensors.h"
-#include "engine/trial.h"
-#include "engine/world_access.h"
+#include "engine/monitor/trial.h"
+#include "engine/world/world_access.h"
 #include "integrations/models/decoder.h"
 #include "integrations/models/folder.h"
 #include "integrations/models/layers.h"
@@ -126,11 +126,9 @@ void save_pretrained(Engine& engine, const std::filesystem::path& folder,
 
   // As a collective call, so that the other ranks learn of a failure at once.
   const auto on_rank_0 = [&](const std::function<void()>& work) {
-    WorldAccess::ranks(engine.world())
-        .sequencer()
-        .call({.name = "save_pretrained"}, [&](const zero::Ballots& /*ballots*/) {
-          if (engine.rank() == 0) work();
-        });
+    WorldAccess::ranks(engine.world()).order().call({.name = "save_pretrained"}, [&] {
+      if (engine.rank() == 0) work();
+    });
   };
   std::optional<models::FolderWriter> writer;
   on_rank_0([&] { writer.emplace(*model, folder, dtype); });

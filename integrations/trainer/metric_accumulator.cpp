@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/world_access.h"
+#include "engine/world/world_access.h"
 #include "offload/host/limits.h"
 #include "tessera/error.h"
-#include "zero/comm/message.h"
 
 namespace tessera::trainer {
 namespace {
@@ -18,6 +17,17 @@ double checked_weight(double weight) {
 }
 
 }  // namespace
+
+struct MetricAccumulator::RankTotals {
+  static auto fields(auto& self) {
+    return std::tie(self.loss, self.peak_rss_bytes, self.names, self.sums);
+  }
+
+  Sum loss = {};
+  int64_t peak_rss_bytes = 0;
+  std::vector<std::string> names = {};
+  std::vector<Sum> sums = {};
+};
 
 double MetricAccumulator::add(const Score& score, int64_t samples) {
   if (samples == 0) return 0;
@@ -60,32 +70,27 @@ void MetricAccumulator::merge(Sums& sums, const std::string& name, const Sum& pa
 
 MetricAccumulator::Totals MetricAccumulator::all_reduce(const World& world,
                                                         const std::string& call_name) const {
-  Sum loss;
+  RankTotals own{.peak_rss_bytes = offload::peak_resident_bytes()};
   for (const auto& [value, weight] : losses_) {
-    loss.value += value.item<double>() * weight;
-    loss.weight += weight;
+    own.loss.value += value.item<double>() * weight;
+    own.loss.weight += weight;
   }
-  std::vector<std::string> names;
-  std::vector<Sum> parts;
   for (const auto& [name, sum] : sums_) {
-    names.push_back(name);
-    parts.push_back(sum);
+    own.names.push_back(name);
+    own.sums.push_back(sum);
   }
   Totals totals;
   Sums all;
-  const auto add_up = [&](const zero::Ballots& gathered) {
-    for (const std::string& packed : gathered) {
-      int64_t peak = 0;
-      zero::unpack(packed, loss, peak, names, parts);
-      totals.loss += loss.value;
-      totals.weight += loss.weight;
-      totals.peak_rss_bytes = std::max(totals.peak_rss_bytes, peak);
-      for (size_t i = 0; i < names.size(); ++i) merge(all, names[i], parts[i]);
+  const auto add_up = [&](const std::vector<RankTotals>& gathered) {
+    for (const RankTotals& each : gathered) {
+      totals.loss += each.loss.value;
+      totals.weight += each.loss.weight;
+      totals.peak_rss_bytes = std::max(totals.peak_rss_bytes, each.peak_rss_bytes);
+      for (size_t i = 0; i < each.names.size(); ++i) merge(all, each.names[i], each.sums[i]);
     }
   };
-  WorldAccess::ranks(world).sequencer().call(
-      {.name = call_name, .ballot = zero::pack(loss, offload::peak_resident_bytes(), names, parts)},
-      add_up);
+  WorldAccess::ranks(world).order().call(
+      {.name = call_name, .end = zero::Call::End::unconfirmed}, [&] { return own; }, add_up);
   totals.loss /= totals.weight;
   for (const auto& [name, sum] : all) {
     totals.metrics[name] = sum.op == ReduceOp::mean ? sum.value / sum.weight : sum.value;

@@ -31,6 +31,7 @@ class MetricAccumulator {
     double value = 0;
     double weight = 0;
   };
+  struct RankTotals;
   using Sums = std::map<std::string, Sum>;
 
   static void merge(Sums& sums, const std::string& name, const Sum& part);

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "engine/checkpoint/shared_folder.h"
-#include "engine/default_log.h"
-#include "engine/trial.h"
-#include "engine/world_access.h"
+#include "engine/monitor/trial.h"
+#include "engine/world/default_log.h"
+#include "engine/world/world_access.h"
 #include "integrations/trainer/determinism.h"
 #include "integrations/trainer/evaluator.h"
 #include "integrations/trainer/lazy_engine.h"
@@ -86,10 +86,9 @@ RunInputs agree_on_inputs(const TrainerArguments& given, const TrainerOptions& o
                           const World& world, const LogSink& log) {
   zero::Ranks& ranks = WorldAccess::ranks(world);
   std::optional<RunInputs> inputs;
-  const auto prepare = [&] { inputs.emplace(open_inputs(given, options, world, log)); };
-  ranks.sequencer().call(
-      {.name = "Trainer", .ballot = describe_data(given, options), .check = prepare},
-      require_same_data);
+  const auto open = [&] { inputs.emplace(open_inputs(given, options, world, log)); };
+  const auto describe = [&] { return describe_data(given, options); };
+  ranks.order().call({.name = "Trainer", .check = open}, describe, require_same_data);
   if (inputs->folder && inputs->data)
     checkpoints::require_shared(ranks, inputs->folder->checkpoints());
   return std::move(*inputs);
@@ -152,7 +151,7 @@ struct [[gnu::visibility("hidden")]] Trainer::Run {
 
   /// If `work` throws on one rank, the others throw `PeerError`.
   void guard(const char* name, const std::function<void()>& work) const {
-    WorldAccess::ranks(world).sequencer().guard(name, work);
+    WorldAccess::ranks(world).order().guard(name, work);
   }
 
   /// Returns what `work` returns, under `guard` and with the kernels that the arguments ask for.

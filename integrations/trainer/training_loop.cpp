@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/world_access.h"
+#include "engine/world/world_access.h"
 #include "integrations/trainer/loss_autocast.h"
 #include "integrations/trainer/metric_accumulator.h"
 #include "tessera/error.h"
@@ -134,9 +134,12 @@ bool TrainingLoop::finished(const Engine& engine) const {
 
 bool TrainingLoop::any_rank_stops() const {
   bool stops = false;
-  zero::Sequencer& sequencer = WorldAccess::ranks(with_.world).sequencer();
-  sequencer.call({.name = "the start of a Trainer's step", .ballot = stop_requested_ ? "stop" : ""},
-                 [&](const auto& all) { stops = std::ranges::count(all, "stop") > 0; });
+  WorldAccess::ranks(with_.world)
+      .order()
+      .call(
+          {.name = "the start of a Trainer's step", .end = zero::Call::End::unconfirmed},
+          [this] { return static_cast<int>(stop_requested_.load()); },
+          [&](const std::vector<int>& all) { stops = std::ranges::max(all) > 0; });
   return stops;
 }
 

@@ -11,7 +11,7 @@
 
 #include "engine/config/node.h"
 #include "engine/files/file.h"
-#include "engine/trial.h"
+#include "engine/monitor/trial.h"
 #include "integrations/launch/launch.h"
 #include "integrations/launch/local_ranks.h"
 #include "integrations/launch/signal_watch.h"

@@ -2,8 +2,8 @@
 
 #include <malloc.h>
 
+#include "offload/cpu_caching_allocator.h"
 #include "offload/host/limits.h"
-#include "offload/recycler.h"
 #include "tests/benchmarks/job.h"
 
 namespace tessera::bench {
@@ -11,7 +11,8 @@ namespace {
 
 double heap_bytes() {
   const struct mallinfo2 heap = mallinfo2();
-  return static_cast<double>(heap.uordblks + heap.hblkhd + offload::Recycler::live_bytes());
+  return static_cast<double>(heap.uordblks + heap.hblkhd +
+                             offload::CpuCachingAllocator::live_bytes());
 }
 
 bool measure(const std::string& gpt, int stage) {

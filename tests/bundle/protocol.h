@@ -20,7 +20,7 @@ inline Rehearsal rehearsal() {
 }
 
 template <class Size>
-Size sized(Size full, Size small) {
+Size sized(const Size& full, const Size& small) {
   return rehearsal() == Rehearsal::none ? full : small;
 }
 

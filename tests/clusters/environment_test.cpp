@@ -1,4 +1,4 @@
-#include "engine/environment.h"
+#include "engine/world/environment.h"
 
 #include <c10/util/StringUtil.h>
 #include <gmock/gmock.h>

@@ -1,4 +1,4 @@
-// What the mesh promises, over shared memory and over Gloo.
+// What the transport promises, over shared memory and over Gloo.
 
 #include <gmock/gmock.h>
 #include <torch/torch.h>
@@ -12,7 +12,7 @@
 #include <string>
 #include <thread>
 
-#include "engine/world_access.h"
+#include "engine/world/world_access.h"
 #include "tessera/error.h"
 #include "tests/support/ranks.h"
 
@@ -44,7 +44,7 @@ const Scenario kUnnoticedDeath("unnoticed_death", [](const std::string& /*argume
   const at::Tensor processes = world.all_gather(at::scalar_tensor(getpid(), at::kInt));
   while (rank() == 1) pause();
   int releases = 0;
-  WorldAccess::ranks(world).mesh().on_sever([&] { ++releases; });
+  WorldAccess::ranks(world).transport().on_abort([&] { ++releases; });
   stun_other_threads();
   kill(processes[1].item<int>(), SIGKILL);
   std::this_thread::sleep_for(kLateness);

@@ -24,7 +24,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/world_access.h"
+#include "engine/world/world_access.h"
 #include "tessera/engine.h"
 #include "tessera/error.h"
 #include "tests/support/ranks.h"

@@ -26,7 +26,7 @@ void exercise_settings(const Settings& settings, int ranks) {
   promise(batch.micro > 0 && batch.accumulation > 0 &&
               batch.global == batch.micro * batch.accumulation * ranks,
           "the batch sizes fit");
-  for (const TrainerSettings& trainer : settings.optimizers) {
+  for (const OptimizerConfig& trainer : settings.optimizers) {
     if (!trainer.scheduler) continue;
     // Nothing to compare with, but a division by zero or an index out of range would show.
     const auto& schedule = std::get<Schedule>(trainer.scheduler->algorithm);

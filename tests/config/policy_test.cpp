@@ -205,7 +205,7 @@ TEST(Ownership, ASectionGivesWayToCodeWhateverItHolds) {
   const std::string keys =
       "optimizer: {type: 'Ranger', params: {lr: 'auto'}}, scheduler: {type: 'WarmupLR'}";
   const ResolveOptions options{.optimizers_from_code = {""}};
-  const TrainerSettings main = resolved(keys, options).settings.optimizers.at(0);
+  const OptimizerConfig main = resolved(keys, options).settings.optimizers.at(0);
   EXPECT_FALSE(main.optimizer);
   EXPECT_TRUE(main.scheduler);
   EXPECT_EQ(remarks(keys, options),

@@ -36,7 +36,7 @@ TEST(WarmupLR, RepeatsItsFirstRateThenRisesAndStays) {
 // F48
 TEST(Warmup, PeaksAtTheOptimizersRateWhenItNamesNone) {
   for (const std::string type : {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"}) {
-    const TrainerSettings main =
+    const OptimizerConfig main =
         settings("optimizer: {type: 'Adam', params: {lr: 1e-5}}, scheduler: {type: '" + type +
                  "', params: {" + (type == "WarmupLR" ? "" : "total_num_steps: 2000") + "}}")
             .optimizers.at(0);

@@ -22,7 +22,7 @@ add_custom_command(TARGET cuda_mock POST_BUILD
 
 tessera_target(mock_cases PROGRAM PCH torch SOURCES suite/*.cpp LINK tessera::tessera)
 add_dependencies(mock_cases cuda_mock)
-foreach(suite Modes Programs Devices Exits Endings TheMock)
+foreach(suite Modes Collectives Programs Devices Exits Endings TheMock)
   add_test(NAME mock_${suite}
            COMMAND python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/suite/mock_test.py"
                    "${PROJECT_BINARY_DIR}" ${suite})

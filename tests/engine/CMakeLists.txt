@@ -20,3 +20,11 @@ tessera_test(property_test PCH torch SOURCES property/*.cpp LINK engine_harness)
 
 tessera_rank_test(reporting_test RANKS 1 2 PCH torch SOURCES reporting/*.cpp
                   LINK engine_harness tessera_monitor)
+
+# The mock's NCCL moves no values, so the code that drives NCCL also runs on Gloo's collectives.
+add_test(NAME c10d_training_test COMMAND training_test --ranks 3
+         --gtest_filter=Parity.*:World.*:Disagreement.With*-*Simulated*:*AnyBucket*)
+add_test(NAME c10d_stage3_test COMMAND stage3_test --ranks 2 --gtest_filter=SyncBatchNorm.*)
+add_test(NAME c10d_property_test COMMAND property_test)
+set_tests_properties(c10d_training_test c10d_stage3_test c10d_property_test
+                     PROPERTIES ENVIRONMENT TESSERA_CPU_BACKEND=gloo TIMEOUT 900 PROCESSORS 2)

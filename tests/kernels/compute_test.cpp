@@ -63,7 +63,7 @@ Optimizer stock(const kernels::RmsProp& r, const at::Tensor& p) {
 TensorUpdate first_update(const kernels::Rule& rule, const at::Tensor& start) {
   TensorUpdate job{.rule = rule, .gradient = at::ones_like(start), .master = start.clone()};
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
-    if (kernels::state_name(rule, slot) != nullptr) job.state[slot] = at::zeros_like(start);
+    if (kernels::state_spec(rule).uses(slot)) job.state[slot] = at::zeros_like(start);
   }
   return job;
 }

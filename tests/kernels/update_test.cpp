@@ -105,7 +105,7 @@ TEST_P(Kernels, UpdateNeedsOnlyTheStateThatTheRuleNames) {
     const Shard shard(backend(), 37, Dtype::fp32, Dtype::bf16, random());
     UpdateJob job = shard.job(rule, 1);
     for (int slot = 0; slot < kStateSlots; ++slot) {
-      if (state_name(rule, slot) == nullptr) job.state[slot] = nullptr;
+      if (!state_spec(rule).uses(slot)) job.state[slot] = nullptr;
     }
     ASSERT_NO_FATAL_FAILURE(check_update(backend(), shard, job));
   }

@@ -81,6 +81,18 @@ class Includes(unittest.TestCase):
         for link in ("x.h -> zero/y.h", "y.h -> zero/z.h", "z.h -> zero/x.h", "x.h -> engine/x.h"):
             self.assertIn(link, report)
 
+    def test_a_cycle_between_the_engines_folders_is_named_with_its_lines(self):
+        one_way = {"engine/x/a.h": "<map>", "engine/y/a.h": '"engine/x/a.h"'}
+        self.assertEqual(check_tree(one_way)[0], 0)
+        status, report = check_tree({**one_way, "engine/x/b.cpp": '"engine/y/a.h"'})
+        self.assertEqual((status, len(report.splitlines())), (1, 1), report)
+        for part in ("engine/x -> engine/y", "engine/x/b.cpp:2: includes", "engine/y/a.h:2: inc"):
+            self.assertIn(part, report)
+
+    def test_a_part_of_the_engine_may_not_refer_back_to_it(self):
+        includes = {"engine/b.cpp": '"engine/x/a.h"', "engine/x/a.h": '"engine/a.h"'}
+        self.assertIn("engine/x -> engine", check_tree(includes)[1])
+
     def test_a_folder_without_sources_does_not_pass(self):
         self.assertEqual(check(ROOT / "docs")[0], 2)
 

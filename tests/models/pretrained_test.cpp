@@ -1,6 +1,6 @@
 #include <cstdlib>
 
-#include "engine/trial.h"
+#include "engine/monitor/trial.h"
 #include "tests/models/tiny.h"
 
 namespace tessera::testing {

@@ -1,1 +1,1 @@
-tessera_test(modules_test PCH torch SOURCES *.cpp LINK tessera_modules tessera_test_support)
+tessera_test(modules_test PCH torch SOURCES *.cpp LINK tessera_engine tessera_test_support)

@@ -9,7 +9,7 @@
 #include <memory>
 #include <vector>
 
-#include "engine/modules/recipes.h"
+#include "engine/deferred/recipes.h"
 #include "tests/modules/counted_memory.h"
 
 namespace tessera::deferred {

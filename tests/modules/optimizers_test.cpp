@@ -8,8 +8,8 @@
 #include <sstream>
 #include <vector>
 
-#include "engine/modules/lamb.h"
-#include "engine/modules/muon.h"
+#include "engine/optim/lamb.h"
+#include "engine/optim/muon.h"
 #include "tessera/error.h"
 
 namespace tessera {

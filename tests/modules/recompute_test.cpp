@@ -9,8 +9,8 @@
 #include <tuple>
 #include <vector>
 
-#include "engine/modules/autocast.h"
-#include "engine/modules/recomputing.h"
+#include "engine/recompute/autocast.h"
+#include "engine/recompute/recomputing.h"
 #include "tessera/error.h"
 #include "tests/modules/counted_memory.h"
 #include "tests/support/simulated_device.h"

@@ -22,15 +22,15 @@ bool is_mapped_in_a_child(void* page) {
 TEST(AFork, TakesTheWeightsAlongButNoBufferThatADiskMayBeFilling) {
   const testing::TemporaryFolder folder;
   const Range all{0, 4096};
-  Store store({.chunk_numel = all.size()});
-  const Array weights(store, MemoryKind::weights, {}, at::kFloat, all);
+  OffloadContext context({.chunk_numel = all.size()});
+  const Array weights(context, MemoryKind::weights, {}, at::kFloat, all);
   const auto file = std::make_shared<SwapFile>(SwapOptions{.folder = folder.path()});
-  Array masters(store, MemoryKind::masters, {.file = file}, at::kFloat, all);
+  Array masters(context, MemoryKind::masters, {.file = file}, at::kFloat, all);
   Lease lease = masters.lease(all, Access::read, at::kCPU);
   EXPECT_FALSE(is_mapped_in_a_child(lease[all].data_ptr()));
   EXPECT_TRUE(is_mapped_in_a_child(weights[all].data_ptr()));
   lease.finish();
-  store.drain();
+  context.drain();
 }
 
 }  // namespace

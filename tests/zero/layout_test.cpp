@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "zero/comm/sequencer.h"
+#include "zero/comm/collective_order.h"
 
 namespace tessera::zero {
 namespace {
@@ -56,16 +56,16 @@ TEST(Layout, OfAnyModelCoversEachItemOnceAlignedAndWithinTheLimit) {
   }
 }
 
-TEST(MergedScripts, HoldEveryRanksNeedsInOrderAndAddNothingWhenTheyAgree) {
+TEST(MergedSchedules, HoldEveryRanksNeedsInOrderAndAddNothingWhenTheyAgree) {
   std::mt19937 random(7);
   for (int draw = 0; draw < 500; ++draw) {
-    std::vector<Script> needs(1 + random() % 4);
-    for (Script& each : needs) {
+    std::vector<Schedule> needs(1 + random() % 4);
+    for (Schedule& each : needs) {
       each.resize(random() % 12);
       for (TaskId& id : each) id = static_cast<TaskId>(random() % 6);
     }
-    const Script merged = merge(needs);
-    for (const Script& each : needs) {
+    const Schedule merged = merge(needs);
+    for (const Schedule& each : needs) {
       auto next = each.begin();
       for (const TaskId id : merged) next += next != each.end() && *next == id ? 1 : 0;
       EXPECT_EQ(next, each.end());

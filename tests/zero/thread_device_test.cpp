@@ -4,7 +4,7 @@
 #include <atomic>
 #include <utility>
 
-#include "offload/queue.h"
+#include "offload/stream.h"
 
 namespace tessera::offload {
 namespace {
@@ -60,9 +60,9 @@ TEST(FencesOfGpu1, CreateNoContextOnGpu0) {
   c10::impl::registerDeviceGuard(TwoGpus::kType, &gpus);
   const c10::Device gpu(TwoGpus::kType, 1);
   for (const c10::Device device : {gpu, c10::Device(c10::kCPU)}) {
-    Queue queue(device, Queue::Issue::from_thread);
-    for (int job = 0; job < 3; ++job) queue.run([] {}, {Fence::now(gpu)});
-    queue.finish(gpu);
+    Stream stream(device, Stream::Issue::from_thread);
+    for (int job = 0; job < 3; ++job) stream.run([] {}, {Event::now(gpu)});
+    stream.finish(gpu);
   }
   EXPECT_FALSE(TwoGpus::has_context_on_0);
 }

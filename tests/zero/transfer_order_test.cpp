@@ -1,5 +1,5 @@
 // Each test sets up an order that only one wait makes right. Streams run late, and the threads
-// behind swap files and the channel are held up, so that whatever can be overtaken is.
+// behind swap files and the collectives are held up, so that whatever can be overtaken is.
 
 #include <gtest/gtest.h>
 #include <torch/torch.h>
@@ -20,15 +20,15 @@ constexpr Range kAll{0, 2048};
 class TransferOrder : public ::testing::Test {
  protected:
   explicit TransferOrder(bool synchronous = false)
-      : store({.device = device,
-               .pin_memory = false,
-               .chunk_numel = kAll.size(),
-               .buffer_count = 2,
-               .synchronous = synchronous,
-               .spans = [this](const Span& span) { after_work(span.lane); }}) {
+      : context({.device = device,
+                 .pin_memory = false,
+                 .chunk_numel = kAll.size(),
+                 .buffer_count = 2,
+                 .synchronous = synchronous,
+                 .spans = [this](const Span& span) { after_work(span.lane); }}) {
     testing::set_stream_order(testing::StreamOrder::late);
   }
-  void TearDown() override { store.drain(); }
+  void TearDown() override { context.drain(); }
 
   static at::Tensor filled(float value) { return at::full({kAll.size()}, value); }
   static bool holds(const at::Tensor& values, float value) {
@@ -36,9 +36,9 @@ class TransferOrder : public ::testing::Test {
   }
 
   Array& array_of(float value, const Placement& placement) {
-    Array& array = arrays.emplace_back(store, MemoryKind::masters, placement, at::kFloat, kAll);
+    Array& array = arrays.emplace_back(context, MemoryKind::masters, placement, at::kFloat, kAll);
     array.write(kAll, filled(value));
-    store.drain();
+    context.drain();
     return array;
   }
   static at::Tensor contents(Array& array) { return zero::read_floats(array, kAll, at::kCPU); }
@@ -51,7 +51,7 @@ class TransferOrder : public ::testing::Test {
   }
 
   /// Makes what `work` issues wait on a stream that nothing else forces.
-  void on_side_stream(const std::function<void()>& work) { side.run(work, {Fence::now(device)}); }
+  void on_side_stream(const std::function<void()>& work) { side.run(work, {Event::now(device)}); }
 
   static void overwrite(Array& array, float value) {
     Lease lease = array.lease(kAll, Access::modify, at::kCPU);
@@ -64,7 +64,7 @@ class TransferOrder : public ::testing::Test {
 
   void after_work(Lane lane) {
     // Only then, since asking a late stream a few times makes it run.
-    if (store.options().synchronous && !Fence::now(device).passed()) ++reported_early;
+    if (context.options().synchronous && !Event::now(device).passed()) ++reported_early;
     if (slow(lane).exchange(false)) std::this_thread::sleep_for(std::chrono::milliseconds(40));
     ++reported;
   }
@@ -77,9 +77,9 @@ class TransferOrder : public ::testing::Test {
   std::array<std::atomic<bool>, 4> slow_lanes{};
   std::atomic<int> reported = 0;
   std::atomic<int> reported_early = 0;
-  Store store;
-  Queue side{device, Queue::Issue::inline_};
-  Array ballast{store, MemoryKind::buffers, in_file, at::kFloat, kAll};
+  OffloadContext context;
+  Stream side{device, Stream::Issue::inline_};
+  Array ballast{context, MemoryKind::buffers, in_file, at::kFloat, kAll};
   std::deque<Array> arrays;
 };
 
@@ -159,7 +159,7 @@ TEST_F(TransferOrder, FinishJoinsBothThreads) {
   for (const Lane lane : {Lane::reads, Lane::writes}) {
     reported = 0;
     hold_up(lane);
-    store.finish();
+    context.finish();
     EXPECT_EQ(reported, 1);
   }
 }
@@ -167,12 +167,12 @@ TEST_F(TransferOrder, FinishJoinsBothThreads) {
 TEST_F(TransferOrder, FinishJoinsBothStreams) {
   Array& array = array_of(1, on_device);
   Lease old = array.lease(kAll, Access::read, at::kCPU);
-  store.finish();
+  context.finish();
   EXPECT_TRUE(holds(array[kAll].fill_(2), 2));
   EXPECT_TRUE(holds(old[kAll], 1));
 
   overwrite(array, 3);
-  store.finish();
+  context.finish();
   EXPECT_TRUE(holds(array[kAll], 3));
 }
 
@@ -181,7 +181,7 @@ TEST_F(TransferOrder, DrainLeavesNothingOnItsWay) {
   const at::Tensor out = at::empty({kAll.size()}, device);
   array.read(kAll, out);
   hold_up(Lane::writes);
-  store.drain();
+  context.drain();
   EXPECT_EQ(reported, 1);
   array[kAll].fill_(2);
   EXPECT_TRUE(holds(out, 1));
@@ -189,7 +189,7 @@ TEST_F(TransferOrder, DrainLeavesNothingOnItsWay) {
 
 TEST_F(TransferOrder, AQueueEndsAfterItsWork) {
   const at::Tensor values = at::zeros({kAll.size()}, device);
-  Queue(device, Queue::Issue::inline_).run([&] { values.fill_(1); }, {Fence::now(device)});
+  Stream(device, Stream::Issue::inline_).run([&] { values.fill_(1); }, {Event::now(device)});
   EXPECT_TRUE(holds(values, 1));
 }
 
@@ -207,10 +207,10 @@ TEST_F(SynchronousOrder, ATransferIsOverWhenItIsReportedAndReturns) {
 
 TEST_F(SynchronousOrder, ACollectiveIsOverWhenItIsReportedAndReturns) {
   zero::Ranks ranks({}, 0);
-  zero::Communicator communicator(ranks, {.stage = 3, .device = device}, store);
-  zero::Unit unit(store, {.name = "unit", .numel = kAll.size()}, {.weights = on_device});
+  zero::Communicator communicator(ranks, {.stage = 3, .device = device}, context);
+  zero::Unit unit(context, {.name = "unit", .numel = kAll.size()}, {.weights = on_device});
   slow(Lane::collectives) = true;
-  const Fence done = communicator.gather_weights(unit, at::empty({kAll.size()}, device));
+  const Event done = communicator.gather_weights(unit, at::empty({kAll.size()}, device));
   EXPECT_EQ(reported, 1);
   done.wait();
   EXPECT_EQ(reported_early, 0);
@@ -221,14 +221,14 @@ TEST_F(TransferOrder, TheFirstWeightsAreWrittenWhenTheShardsAreFilled) {
   zero::Ranks ranks({}, 0);
   const zero::Plan plan{.stage = 3, .offloaded_weights = in_file, .unit_numel = kAll.size()};
   const std::vector<zero::ParameterSpec> specs{{.name = "weight", .tensor = filled(1)}};
-  zero::Shards shards(ranks, plan, store);
+  zero::Shards shards(ranks, plan, context);
   slow(Lane::writes) = true;
-  ranks.sequencer().call({.name = "fill"}, [&](const zero::Ballots& /*ballots*/) {
+  ranks.order().call({.name = "fill"}, [&] {
     shards.fill(specs, zero::plan_units(specs, plan, 0, 1),
                 [](const zero::Parameter& each) { return each.tensor; });
   });
   EXPECT_EQ(reported, 1);
-  store.drain();
+  context.drain();
 }
 
 }  // namespace

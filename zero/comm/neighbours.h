@@ -1,6 +1,6 @@
 #pragma once
 
-#include "zero/comm/link.h"
+#include "zero/comm/backends/link.h"
 
 namespace tessera::zero {
 

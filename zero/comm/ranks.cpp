@@ -1,95 +1,91 @@
 #include "zero/comm/ranks.h"
 
-#include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
 
 namespace tessera::zero {
 namespace {
 
-at::Tensor on_host(const at::Tensor& tensor) { return tensor.detach().cpu().contiguous(); }
-
-/// Reduces along the first dimension, in double where the values have fractions.
-at::Tensor reduce_rows(const at::Tensor& rows, ReduceOp op) {
-  if (op == ReduceOp::min) return rows.amin(0);
-  if (op == ReduceOp::max) return rows.amax(0);
-  const at::Tensor sum = (rows.is_floating_point() ? rows.to(at::kDouble) : rows).sum(0);
-  return op == ReduceOp::mean ? sum / rows.size(0) : sum;
+void as_contiguous(const at::Tensor& tensor, const std::function<void(const at::Tensor&)>& change) {
+  const at::Tensor own = tensor.detach();
+  const at::Tensor values = own.resolve_conj().resolve_neg().contiguous();
+  change(values);
+  if (!values.is_same(own)) own.copy_(values);
 }
 
 }  // namespace
 
 Ranks::Ranks(const Rendezvous& rendezvous, std::optional<int> local_rank)
-    : mesh_(rendezvous),
-      sequencer_(
-          mesh_,
+    : transport_(rendezvous),
+      order_(
+          transport_,
           [this] {
-            for (const auto& channel : channels_) channel->finish();
+            for (const auto& stream : streams_) stream->finish();
           },
           [this] { hand_over(); }),
-      local_rank_(local_rank.value_or(mesh_.neighbours().place)) {}
+      local_rank_(local_rank.value_or(transport_.neighbours().place)) {}
 
-Channel& Ranks::channel(at::Device device) {
-  for (const auto& channel : channels_) {
-    if (channel->device() == device) return *channel;
+std::optional<size_t> Ranks::stream_number(at::Device device) const {
+  for (size_t number = 0; number < streams_.size(); ++number) {
+    if (streams_[number]->device() == device) return number;
   }
-  const int tag = static_cast<int>(channels_.size()) + 1;
-  Channel& made = *channels_.emplace_back(std::make_unique<Channel>(mesh_, device, tag));
-  if (device.is_cuda()) exit_hook_.emplace([this] { leave_gpus(); });
+  return {};
+}
+
+CommStream& Ranks::stream(at::Device device) {
+  if (const std::optional<size_t> number = stream_number(device)) return *streams_[*number];
+  const int tag = static_cast<int>(streams_.size()) + 1;
+  CommStream& made = *streams_.emplace_back(std::make_unique<CommStream>(transport_, device, tag));
+  if (made.has_library()) order_.confirm_in_background();
+  if (device.is_cuda() || made.has_library()) exit_hook_.emplace([this] { leave_gpus(); });
   return made;
 }
 
-// Between calls, the others have issued their side of every exchange, and need this rank's: the
+// Between calls, the others issue their side of every collective, and need this rank's: the
 // GPUs finish them whatever those ranks do next. Inside a call that is not so.
 void Ranks::leave_gpus() noexcept {
-  if (sequencer_.in_call()) mesh_.sever(c10::str("rank ", rank(), " is exiting"));
-  for (const auto& channel : channels_) {
-    if (channel->device().is_cuda()) channel->close();
+  if (order_.in_call()) transport_.abort(c10::str("rank ", rank(), " is exiting"));
+  order_.drain();
+  for (const auto& stream : streams_) {
+    if (stream->device().is_cuda()) stream->close();
   }
 }
 
 void Ranks::hand_over() {
-  for (const auto& channel : channels_) channel->hand_over();
+  for (const auto& stream : streams_) stream->hand_over();
 }
 
-void Ranks::exchange(at::Device device, PerRank sends, PerRank receives) {
+void Ranks::run(at::Device device, const std::function<void(Group&)>& work) {
   if (size() == 1) return;
   hand_over();
-  if (device.is_cpu()) return mesh_.exchange(0, sends, receives);
-  Channel& lane = channel(device);
-  lane.run([&] { lane.exchange(sends, receives); }).join(device);
+  const std::optional<size_t> number = stream_number(device);
+  if (!number || (device.is_cpu() && !streams_[*number]->has_library())) {
+    return work(callers_group_);
+  }
+  const auto in_callers_mode = [&work, infers = c10::InferenceMode::is_enabled()](Group& group) {
+    std::optional<c10::InferenceMode> mode;
+    if (infers) mode.emplace();
+    work(group);
+  };
+  streams_[*number]->run(in_callers_mode).join(device);
 }
 
 void Ranks::broadcast(const at::Tensor& tensor, int root) {
-  std::vector<at::Tensor> sends(size());
-  std::vector<at::Tensor> receives(size());
-  if (rank() == root) {
-    sends.assign(size(), on_host(tensor));
-  } else {
-    receives[root] = at::empty(tensor.sizes(), tensor.scalar_type());
-  }
-  exchange(at::kCPU, sends, receives);
-  if (rank() != root) tensor.detach().copy_(receives[root]);
-}
-
-at::Tensor Ranks::all_gather(const at::Tensor& tensor) {
-  at::DimVector shape(tensor.sizes());
-  shape.insert(shape.begin(), size());
-  const at::Tensor all = at::empty(shape, tensor.scalar_type());
-  const std::vector<at::Tensor> rows = all.unbind();
-  rows[rank()].copy_(tensor.detach());
-  exchange(at::kCPU, std::vector(size(), rows[rank()]), rows);
-  return all.to(tensor.device());
+  const auto send = [&](const at::Tensor& values) {
+    run(values.device(), [&](Group& group) { group.broadcast(values, root); });
+  };
+  // The root's tensor may be one that cannot be written.
+  if (rank() == root) return send(tensor.detach().resolve_conj().resolve_neg().contiguous());
+  as_contiguous(tensor, send);
 }
 
 void Ranks::all_reduce(const at::Tensor& tensor, ReduceOp op) {
-  const at::Tensor values = on_host(tensor);
-  const std::vector<at::Tensor> parts = values.view(-1).tensor_split(size());
-  const at::Tensor& mine = parts[rank()];
-  const at::Tensor rows = at::empty({size(), mine.numel()}, mine.options());
-  rows[rank()].copy_(mine);
-  exchange(at::kCPU, parts, rows.unbind());
-  mine.copy_(reduce_rows(rows, op));
-  exchange(at::kCPU, std::vector(size(), mine), parts);
-  tensor.detach().copy_(values);
+  as_contiguous(tensor, [&](const at::Tensor& values) {
+    run(values.device(), [&](Group& group) { group.all_reduce(values, op); });
+  });
+}
+
+void Ranks::send_receive(at::Device device, PerRank sends, PerRank receives) {
+  run(device, [&](Group& group) { group.send_receive(sends, receives); });
 }
 
 }  // namespace tessera::zero

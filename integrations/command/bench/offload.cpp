@@ -7,8 +7,8 @@
 #include <cmath>
 
 #include "engine/config/resolve.h"
-#include "engine/devices.h"
-#include "engine/planning.h"
+#include "engine/setup/planning.h"
+#include "engine/world/devices.h"
 #include "integrations/command/bench/probes.h"
 #include "offload/host/swap_file.h"
 #include "tessera/error.h"

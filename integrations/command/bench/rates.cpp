@@ -11,7 +11,7 @@
 #include "offload/host/limits.h"
 #include "offload/host/swap_file.h"
 #include "offload/pinning.h"
-#include "offload/queue.h"
+#include "offload/stream.h"
 
 namespace tessera::bench {
 namespace {
@@ -75,7 +75,7 @@ Json probe_bus(const World& world, at::Device gpu, int64_t bytes) {
   const auto rate = [&](const at::Tensor& to, const at::Tensor& from) {
     return bytes / median_seconds(world, [&] {
              to.copy_(from, /*non_blocking=*/true);
-             offload::Fence::now(gpu).wait();
+             offload::Event::now(gpu).wait();
            });
   };
   const auto both_ways = [&](const at::Tensor& host) {

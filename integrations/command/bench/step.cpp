@@ -9,7 +9,7 @@
 #include "integrations/command/bench/probes.h"
 #include "integrations/models/gpt.h"
 #include "integrations/scratch_folder.h"
-#include "offload/queue.h"
+#include "offload/stream.h"
 #include "offload/timeline.h"
 #include "tessera/deferred.h"
 
@@ -76,7 +76,7 @@ TimedSteps time_steps(const World& world, const OffloadPlan& plan, const Config&
       do {
         engine.backward(engine.forward(loss, rows));
       } while (engine.step() != StepResult::applied);
-      offload::Fence::now(engine.device()).wait();
+      offload::Event::now(engine.device()).wait();
     });
     steps.memory = engine.memory();
   }

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "engine/config/resolve.h"
-#include "engine/trial.h"
+#include "engine/monitor/trial.h"
 #include "integrations/models/folder.h"
 #include "integrations/trainer/resolve_arguments.h"
 #include "integrations/trainer/run_folder.h"

@@ -10,8 +10,8 @@
 #include <iostream>
 #include <optional>
 
-#include "engine/devices.h"
-#include "engine/trial.h"
+#include "engine/monitor/trial.h"
+#include "engine/world/devices.h"
 #include "integrations/command/train/console.h"
 #include "integrations/models/gpt.h"
 #include "integrations/trainer/determinism.h"

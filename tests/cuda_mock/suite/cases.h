@@ -36,6 +36,13 @@ void call_mock(const char* name, Argument argument) {
   reinterpret_cast<void (*)(Argument)>(function)(argument);
 }
 
+/// The mock reports before and after `work`, and mock_test.py takes the difference.
+inline void report_phase(const std::string& name, const std::function<void()>& work) {
+  call_mock("mock_report", "before");
+  work();
+  call_mock("mock_report", name.c_str());
+}
+
 inline Config config_for(int stage) {
   return Config::from_string(R"({
     train_micro_batch_size_per_gpu: 4

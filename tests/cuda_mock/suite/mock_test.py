@@ -32,26 +32,39 @@ def train(folder, *flags):
     ]
 
 
+def costs_of(outcomes):
+    """By phase, what it has added to the counts that matter, summed over the ranks."""
+    watched = ("sync.", "h2d.", "d2h.", "d2d", "event.", "nccl_launch", "nccl.", "pin")
+    costs = {}
+    for outcome in outcomes:
+        for before, after in pairwise(outcome.reports):
+            if before["when"] != "before":
+                continue
+            cost = costs.setdefault(after["when"], Counter())
+            for name in after:
+                if name.startswith(watched) and not name.startswith("pinned."):
+                    cost[name] += after[name] - before.get(name, 0)
+    return {phase: +cost for phase, cost in costs.items()}
+
+
+def collectives_in(cost):
+    return {name.split(".")[1] for name in cost if name.startswith("nccl.")}
+
+
 class Modes(MockTest):
     """Every stage, tier and precision, with what each phase costs, summed over the ranks."""
-
-    WATCHED = ("sync.", "h2d.", "d2h.", "d2d", "event.", "nccl_launch", "nccl.send", "pin")
 
     def costs_on(self, ranks):
         folder = self.new_folder()
         outcomes = self.run_ranks(["mock_cases", "modes", folder], ranks, MOCK_UNLOAD=1)
         self.assert_sound(outcomes)
         self.assertEqual(len(list(folder.glob("*/model.safetensors"))), 4 * 3 * 3)
-        costs = {}
-        for outcome in outcomes:
-            for before, after in pairwise(outcome.reports):
-                if before["when"] != "before":
-                    continue
-                cost = costs.setdefault(f"{ranks} {after['when']}", Counter())
-                for name in after:
-                    if name.startswith(self.WATCHED) and not name.startswith("pinned."):
-                        cost[name] += after[name] - before.get(name, 0)
-        return {phase: self.describe(+cost) for phase, cost in costs.items()}
+        costs = costs_of(outcomes)
+        for phase, cost in costs.items():
+            if ranks > 1 and phase.endswith("step"):
+                summing = "reduce_scatter" if "fp32" in phase else "all_to_all"
+                self.assertEqual(collectives_in(cost), {summing, "all_gather"}, phase)
+        return {f"{ranks} {phase}": self.describe(cost) for phase, cost in costs.items()}
 
     @staticmethod
     def describe(cost):
@@ -83,6 +96,21 @@ class Modes(MockTest):
 
     def test_four_ranks(self):
         self.check(4)
+
+
+class Collectives(MockTest):
+    def test_are_nccls_own_and_stay_on_the_gpu(self):
+        outcomes = self.run_ranks(["mock_cases", "collectives"], 2)
+        self.assert_sound(outcomes)
+        costs = costs_of(outcomes)
+        # At stage 0, all of a gradient's all-reduce is under way when backward returns.
+        self.assertEqual(collectives_in(costs["backward"]), {"reduce_scatter", "all_gather"})
+        self.assertEqual(collectives_in(costs["update"]), set())
+        self.assertEqual(collectives_in(costs["world"]), {"all_reduce", "broadcast", "all_gather"})
+        self.assertEqual(collectives_in(costs["norm"]), {"all_reduce"})
+        for phase in ("backward", "world", "norm"):
+            waits = [name for name in costs[phase] if name.startswith(("sync.", "d2h.", "h2d."))]
+            self.assertEqual(waits, [], phase)
 
 
 class Programs(MockTest):

@@ -18,13 +18,10 @@ Config config_for_mode(int stage, const std::string& tier, const std::string& pr
   return config;
 }
 
-/// The mock reports before and after each phase, and mock_test.py takes the difference.
 void run_phases(const std::string& mode, const Config& config,
                 const std::filesystem::path& folder) {
   const auto phase = [&](const char* name, const std::function<void()>& work) {
-    call_mock("mock_report", "before");
-    work();
-    call_mock("mock_report", (mode + " " + name).c_str());
+    report_phase(mode + " " + name, work);
   };
   Learner first(config);
   first.train(3);  // Until the order of collectives is known.

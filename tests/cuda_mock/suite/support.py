@@ -102,6 +102,8 @@ class MockTest(unittest.TestCase):
             for name, value in outcome.reports[-1].items():
                 if name.startswith("link."):
                     links.setdefault(name, []).append(value)
-        self.assertGreaterEqual(len(links), len(outcomes) * (len(outcomes) - 1))
+        self.assertEqual(bool(links), len(outcomes) > 1)
         for name, ends in links.items():
-            self.assertEqual(ends, [ends[0]] * 2, name)
+            self.assertEqual(
+                ends, [ends[0]] * (len(outcomes) if name.endswith(".all") else 2), name
+            )

@@ -120,6 +120,24 @@ TEST_F(Files, SurviveAFullDiskOnOneRankWhoseFailureReachesEveryCaller) {
   EXPECT_EQ(names_in(root / "same").size(), world_size() + 1);
 }
 
+TEST_F(Files, ThatFailToBeSavedStopTheUpdateAlsoOnARankThatKnowsAlready) {
+  SKIP_UNLESS(world_size() > 1);
+  rlimit limit{};
+  getrlimit(RLIMIT_FSIZE, &limit);
+  const rlimit full{20'000, limit.rlim_max};
+  const auto handler = signal(SIGXFSZ, SIG_IGN);
+  if (rank() == 1) setrlimit(RLIMIT_FSIZE, &full);
+  engine.save_checkpoint(root, {.asynchronous = true});
+  if (rank() == 0) refusal<FileError>([&] { engine.wait_for_checkpoint(); });
+  const std::string in_a_step = refusal<Error>([&] { train(engine, *model, 100'000); });
+  setrlimit(RLIMIT_FSIZE, &limit);
+  signal(SIGXFSZ, handler);
+  EXPECT_THAT(in_a_step, HasSubstr("earlier ones are intact"));
+  const auto steps = static_cast<double>(engine.global_steps());
+  EXPECT_EQ(engine.world().all_reduce(steps, ReduceOp::mean), steps);
+  EXPECT_EQ(engine.step(), StepResult::applied);
+}
+
 // F44
 TEST_F(Files, AreSavedByEveryRankOrByNone) {
   SKIP_UNLESS(world_size() > 1);

@@ -4,7 +4,7 @@
 
 #include "engine/files/safetensors.h"
 #include "engine/files/tensors.h"
-#include "engine/modules/tied_names.h"
+#include "engine/model/tied_names.h"
 #include "tests/engine/checkpoint/folders.h"
 
 namespace tessera::testing {

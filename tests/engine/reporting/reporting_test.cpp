@@ -2,8 +2,8 @@
 #include <map>
 
 #include "engine/config/resolve.h"
+#include "engine/monitor/trial.h"
 #include "engine/monitor/trial_report.h"
-#include "engine/trial.h"
 #include "tests/engine/harness/modes.h"
 #include "tests/engine/harness/nets.h"
 
@@ -209,7 +209,8 @@ TEST(Trial, OverridesOneEngineReportsAndWritesNothingElse) {
   EXPECT_TRUE(curves->by_name.empty());
   const auto seen = monitor::TrialReader(reports.path(), world_size()).read();
   ASSERT_EQ(seen.size(), 3);
-  EXPECT_THAT(std::get<monitor::TrialPlan>(seen[1].what).model, ::testing::FieldsAre(4, 4, 8));
+  EXPECT_THAT(std::get<monitor::TrialPlan>(seen[1].what).model,
+              ::testing::FieldsAre(4, 4, 8, 0, 0));
   const auto& update = std::get<monitor::TrialUpdate>(seen[2].what);
   EXPECT_EQ(update.samples, engine.train_batch_size());
   EXPECT_EQ(update.first_batch_extent, 7);

@@ -149,6 +149,17 @@ TEST(Units, CanBeChosenByPattern) {
   EXPECT_THAT(names, ElementsAre("+0 .. 1 1", "+2 1", "+3 1"));
 }
 
+TEST(Patterns, TakeBracketsAndBackslashesAsTheyAre) {
+  const auto model = std::make_shared<torch::nn::Module>();
+  for (const char* name : {"w[0]", "w0", "w\\1", "w1"})
+    model->register_parameter(name, at::ones({2}));
+  Engine engine = Mode{}.engine(model);
+  engine.freeze({"?[0]", "*\\1"});
+  std::vector<bool> frozen;
+  for (const ParameterInfo& each : engine.parameter_table()) frozen.push_back(each.frozen);
+  EXPECT_THAT(frozen, ElementsAre(true, false, true, false));
+}
+
 // F26
 TEST(ReleasedWeights, AreFreedThoughBackwardHasSavedThem) {
   Traced run(8, {"zero_optimization.stage3_max_live_parameters=0"});

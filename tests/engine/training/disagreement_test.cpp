@@ -1,5 +1,6 @@
 #include "tests/engine/every_mode.h"
 #include "tests/engine/harness/optimizers.h"
+#include "tests/engine/harness/parity.h"
 
 namespace tessera::testing {
 namespace {
@@ -55,6 +56,64 @@ TEST_F(Disagreement, OnTheNumberOfBatchesIsAnErrorOnEveryRank) {
   };
   for_every_mode(body);
   for_each({.accumulations = {3}}, body);
+}
+
+// From its second time on, a forward at stage 3 starts before it has heard from the other ranks.
+TEST_F(Disagreement, WithAForwardThatHasStartedLeavesTheRanksInStep) {
+  for_each({.stages = {3}, .places = {Place::cpu, Place::late}}, [](const Mode& mode) {
+    const auto model = seeded<Mlp>(0);
+    Engine engine = mode.engine(model);
+    Reference reference(seeded<Mlp>(0));
+    const auto forward = [&] {
+      return engine.forward([&] { return model->loss(next_batch(engine)); });
+    };
+    expect_parity(engine, *model, reference, 2);
+
+    EXPECT_THAT(
+        refusal<PeerError>([&] { rank() == 1 ? engine.world().barrier() : void(forward()); }),
+        AllOf(HasSubstr("rank 0 is at Engine::forward"), HasSubstr("1 is at World::barrier")));
+    expect_parity(engine, *model, reference, 2);
+
+    EXPECT_THAT(refusal<Error>([&] { rank() == 1 ? engine.backward({}) : void(forward()); }),
+                HasSubstr("the loss must be one number"));
+    expect_parity(engine, *model, reference, 2);
+
+    const at::Tensor expected = forward();
+    {
+      const at::AutoGradMode with_gradients(rank() != 1);
+      EXPECT_TRUE(near(forward().detach(), expected.detach(), 0));
+    }
+    expect_parity(engine, *model, reference, 2);
+  });
+}
+
+TEST_F(Disagreement, WithARankThatHasLeftItsEngineBehindLeavesTheWorldWhole) {
+  const World world = World::from_environment();
+  for_each({.stages = {3}, .places = {Place::cpu, Place::late}}, [&](const Mode& mode) {
+    const std::string message = refusal<PeerError>([&] {
+      {
+        const auto model = seeded<Mlp>(0);
+        Engine engine = mode.engine(model);
+        train(engine, *model, rank() == 1 ? 3 : 4);
+      }
+      world.barrier();
+    });
+    EXPECT_THAT(message, HasSubstr("while rank 1 is at World::barrier"));
+    EXPECT_EQ(world.all_reduce(1), world_size());
+  });
+}
+
+TEST_F(Disagreement, OnWhenToDestroyAnotherEngineIsNone) {
+  const auto model = seeded<Mlp>(0);
+  const auto teacher = seeded<Mlp>(1);
+  Engine engine = Mode{.stage = 3}.engine(model);
+  std::optional<Engine> other = Mode{.stage = 3}.engine(teacher);
+  for (int time = 0; time < 3; ++time) {
+    engine.forward([&] { return teacher->loss(next_batch(engine)); });
+  }
+  if (rank() == 0) other.reset();
+  Reference reference(seeded<Mlp>(0));
+  expect_parity(engine, *model, reference, 3);
 }
 
 TEST_F(Disagreement, OnTheWindowIsAnErrorBeforeAnythingMoves) {

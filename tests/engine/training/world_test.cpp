@@ -24,6 +24,37 @@ TEST(World, ReducesGathersAndBroadcastsTensorsOfAnyLayout) {
   });
 }
 
+TEST(World, ReducesEveryDtypeOnTheDeviceOfAnEngine) {
+  for_each({.stages = {0}, .places = {Place::cpu, Place::late}}, [](const Mode& mode) {
+    const Engine engine = mode.engine(seeded<Mlp>(0));
+    const auto reduced = [&](const at::Tensor& own, ReduceOp op) {
+      const at::Tensor values = own.to(mode.device(), own.scalar_type(), false, /*copy=*/true);
+      engine.world().all_reduce(values, op);
+      return values.cpu();
+    };
+    const int n = world_size();
+    for (const at::ScalarType dtype : {at::kByte, at::kShort, at::kLong, at::kHalf, at::kDouble}) {
+      const at::Tensor own = at::full({5}, rank() + 1, dtype);
+      EXPECT_TRUE(reduced(own, ReduceOp::sum).equal(at::full({5}, n * (n + 1) / 2, dtype)));
+      EXPECT_TRUE(reduced(own, ReduceOp::min).equal(at::ones({5}, dtype)));
+      EXPECT_TRUE(reduced(own, ReduceOp::max).equal(at::full({5}, n, dtype)));
+    }
+    // In bf16, 256 + 1 is 256.
+    const at::Tensor narrow = at::full({}, rank() == 0 ? 256 : 1, at::kBFloat16);
+    EXPECT_EQ(reduced(narrow, ReduceOp::sum).item<int>(), n == 3 ? 258 : 256);
+    EXPECT_TRUE(reduced(at::full({}, rank() == 0, at::kBool), ReduceOp::sum).item<bool>());
+    const at::Tensor complex = at::complex(at::ones({2}), at::full({2}, 2.0F));
+    EXPECT_TRUE(reduced(complex, ReduceOp::mean).equal(complex));
+    const at::Tensor last_is_nan = at::full({}, rank() == n - 1 ? NAN : 1.0F);
+    EXPECT_TRUE(reduced(last_is_nan, ReduceOp::max).isnan().item<bool>());
+    EXPECT_EQ(reduced(at::empty({0, 3}), ReduceOp::sum).size(1), 3);
+
+    const at::Tensor anywhere = at::ones({3}).to(rank() == 0 ? at::kCPU : mode.device());
+    engine.world().all_reduce(anywhere);
+    EXPECT_TRUE(near(anywhere, at::full({3}, static_cast<float>(n)), 0));
+  });
+}
+
 TEST(World, SurvivesATensorThatItCannotReadAndReducesOneFromInference) {
   const auto model = seeded<Mlp>(0);
   const Engine engine = Mode{.stage = 3}.engine(model);

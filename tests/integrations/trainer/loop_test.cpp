@@ -39,7 +39,7 @@ TEST(Loop, FollowsOneProcessThroughUnevenEndsAndTokenWeights) {
 }
 
 TEST(Loop, KeepsAFillerOutOfTheStatisticsOfSyncBatchNorm) {
-  const auto add_norm = [](Mlp& net, auto norm) {
+  const auto add_norm = [](Mlp& net, const auto& norm) {
     net.register_module("norm", norm);
     return [&net, norm](const at::Tensor& x, const at::Tensor& y) {
       return (norm.ptr()->forward(net.forward(x).unsqueeze(1)).squeeze(1) - y).square().mean();

@@ -1,0 +1,189 @@
+#include "engine/setup/planning.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "engine/deferred/recipes.h"
+#include "offload/host/limits.h"
+#include "tessera/error.h"
+
+namespace tessera {
+namespace {
+
+// By default a model is cut into this many units, within limits that keep collectives efficient
+// and buffers small.
+constexpr int64_t kUnitsPerModel = 32;
+constexpr int64_t kSmallestUnit = 1 << 18;
+constexpr int64_t kLargestUnit = 1 << 23;
+/// An exchange over TCP takes milliseconds however little it moves, so there a model has fewer
+/// units unless they are this large anyway.
+constexpr int64_t kUnitsOverTcp = 6;
+constexpr int64_t kAmpleUnitOverTcp = 1 << 22;
+constexpr int64_t kUnitsAhead = 2;
+/// Chunks are a multiple of this, which keeps swap files aligned in every dtype.
+constexpr int64_t kChunkStep = offload::SwapFile::kAlignment / 2;
+constexpr int64_t kLargestChunk = 1 << 21;
+
+/// A size in the config is an upper limit, and 0 sets none.
+int64_t capped(int64_t size, std::initializer_list<std::optional<int64_t>> limits) {
+  for (const std::optional<int64_t>& limit : limits) {
+    if (limit.value_or(0) > 0) size = std::min(size, *limit);
+  }
+  return size;
+}
+
+std::optional<offload::Placement> placement_of(const config::OffloadSettings& offload,
+                                               const config::AioSettings& aio) {
+  if (offload.device == config::OffloadDevice::none) return {};
+  if (offload.device == config::OffloadDevice::cpu) return offload::Placement{};
+  const offload::SwapOptions options{.folder = offload.nvme_path,
+                                     .block_bytes = aio.block_size,
+                                     .queue_depth = static_cast<int>(aio.queue_depth),
+                                     .threads = static_cast<int>(aio.intra_op_parallelism),
+                                     .single_submit = aio.single_submit,
+                                     .overlap_events = aio.overlap_events};
+  return offload::Placement{.file = std::make_shared<offload::SwapFile>(options)};
+}
+
+void plan_gathering(const config::ZeroSettings& zero, zero::Plan& plan) {
+  const int64_t usual = kUnitsAhead * plan.unit_numel;
+  plan.prefetch_numel = zero.prefetch_bucket_size.value_or(usual);
+  plan.keep_numel = zero.max_reuse_distance.value_or(usual);
+  if (const std::optional<int64_t> live = zero.max_live_parameters) {
+    plan.prefetch_numel = std::min(plan.prefetch_numel, *live / 2);
+    plan.keep_numel =
+        std::min(zero.max_reuse_distance.value_or(*live), *live - plan.prefetch_numel);
+  }
+}
+
+/// `trains` says of each parameter whether it is expected to.
+std::vector<zero::ParameterSpec> specify(const config::Settings& settings, const Model& model,
+                                         const std::vector<bool>& trains,
+                                         std::span<const std::optional<zero::FlatPlace>> flat,
+                                         const LogSink& log) {
+  const config::ZeroSettings& zero = settings.zero;
+  model.select(zero.units,
+               [&](const std::string& miss) { log(LogLevel::warning, "tessera.units: " + miss); });
+  int64_t persistence_left = zero.model_persistence_threshold.value_or(INT64_MAX);
+  const auto persists = [&](int64_t numel) {
+    if (zero.stage < 3 || numel > std::min(zero.param_persistence_threshold, persistence_left)) {
+      return false;
+    }
+    persistence_left -= numel;
+    return true;
+  };
+  // A flat group is one unit, so it counts as one tensor.
+  std::set<std::string> groups_that_train;
+  std::map<std::string, bool> groups_persist;
+  for (size_t index = 0; index < flat.size(); ++index) {
+    if (!flat[index]) continue;
+    if (trains[index]) groups_that_train.insert(flat[index]->group);
+    if (flat[index]->offset == 0)
+      groups_persist[flat[index]->group] = persists(flat[index]->group_numel);
+  }
+  std::vector<zero::ParameterSpec> specs;
+  for (const ModelTensor& parameter : model.parameters()) {
+    const size_t index = specs.size();
+    const std::optional<zero::FlatPlace>& place = flat[index];
+    zero::ParameterSpec spec{
+        .name = parameter.name(),
+        .tensor = parameter.tensor,
+        .dtype = parameter.with_statistics ? at::kFloat : scalar_type(settings.precision.weights),
+        .frozen = place ? !groups_that_train.contains(place->group) : !trains[index],
+        .persistent = place ? groups_persist[place->group] : persists(parameter.tensor.numel()),
+        .keep_storage = model.has_own_storage(index) && !deferred::is_deferred(parameter.tensor),
+        .flat = place};
+    for (const std::string& pattern : zero.units) {
+      if (!spec.unit) spec.unit = fitting_part(pattern, spec.name);
+    }
+    specs.push_back(std::move(spec));
+  }
+  return specs;
+}
+
+zero::Plan make_plan(const config::Settings& settings, at::Device device,
+                     const zero::HostTransport& transport,
+                     std::span<const zero::ParameterSpec> parameters, const LogSink& log) {
+  const config::ZeroSettings& zero = settings.zero;
+  zero::Plan plan{.stage = zero.stage,
+                  .device = device,
+                  .accumulation = scalar_type(settings.precision.accumulation),
+                  .offloaded_state = placement_of(zero.offload_optimizer, zero.aio),
+                  .offload_ratio = zero.offload_optimizer.ratio,
+                  .offloaded_weights = placement_of(zero.offload_param, zero.aio),
+                  .overlap = zero.overlap_comm,
+                  .caches_cpu_memory = settings.recycle_memory};
+  if (const auto dtype = settings.precision.communication) plan.communication = scalar_type(*dtype);
+
+  int64_t numel = 0;
+  for (const zero::ParameterSpec& each : parameters) numel += each.tensor.numel();
+  int64_t usual = std::clamp(numel / kUnitsPerModel, kSmallestUnit, kLargestUnit);
+  if (device.is_cpu() && transport.size() > 1 && !transport.shares_memory(/*tag=*/0)) {
+    usual = std::max(usual, std::min(numel / kUnitsOverTcp, kAmpleUnitOverTcp));
+  }
+  plan.unit_numel =
+      capped(zero.unit_size.value_or(usual), {zero.reduce_bucket_size, zero.allgather_bucket_size});
+  if (plan.shards_weights()) {
+    // A unit is prefetched whole or not at all.
+    if (!zero.unit_size) {
+      plan.unit_numel =
+          capped(plan.unit_numel, {zero.prefetch_bucket_size, zero.max_live_parameters});
+    }
+    plan_gathering(zero, plan);
+    if (settings.precision.autocast) {
+      log(LogLevel::notice,
+          c10::str("at stage 3, torch_autocast keeps a 16-bit copy of each weight from forward to ",
+                   "backward, up to ", 2 * numel, " bytes per rank; bf16.enabled or ",
+                   "tessera::checkpoint avoids that"));
+    }
+  }
+  return plan;
+}
+
+offload::OffloadOptions offload_options(const config::Settings& settings, const zero::Plan& plan) {
+  const config::ZeroSettings& zero = settings.zero;
+  offload::OffloadOptions options{.device = plan.device,
+                                  .pin_memory = false,
+                                  .buffer_count = 2,
+                                  .synchronous = settings.synchronous};
+  for (const config::OffloadSettings* offload : {&zero.offload_optimizer, &zero.offload_param}) {
+    if (offload->device == config::OffloadDevice::none) continue;
+    options.pin_memory |= offload->pin_memory;
+    options.buffer_count = std::max(options.buffer_count, offload->buffer_count);
+  }
+  const int64_t chunk = capped(std::min(kLargestChunk, plan.unit_numel),
+                               {zero.sub_group_size, zero.offload_param.buffer_size});
+  options.chunk_numel = std::max(kChunkStep, chunk / kChunkStep * kChunkStep);
+  return options;
+}
+
+}  // namespace
+
+at::ScalarType scalar_type(config::Dtype dtype) {
+  if (dtype == config::Dtype::fp32) return at::kFloat;
+  return dtype == config::Dtype::bf16 ? at::kBFloat16 : at::kHalf;
+}
+
+ShardingPlan plan_sharding(const config::Settings& settings, const Model& model,
+                           std::span<const optim::OptimizerSpec> optimizers,
+                           std::span<const std::optional<zero::FlatPlace>> flat, at::Device device,
+                           zero::Ranks& ranks, int threads, const LogSink& log) {
+  std::vector<bool> trains(model.parameters().size());
+  for (const optim::OptimizerSpec& each : optimizers) {
+    for (const size_t index : each.members) {
+      trains[index] = model.parameters()[index].tensor.requires_grad();
+    }
+  }
+  ShardingPlan sharding;
+  sharding.parameters = specify(settings, model, trains, flat, log);
+  sharding.plan = make_plan(settings, device, ranks.transport(), sharding.parameters, log);
+  sharding.units = zero::plan_units(sharding.parameters, sharding.plan, ranks.rank(), ranks.size());
+  sharding.offload = offload_options(settings, sharding.plan);
+  sharding.offload.threads =
+      threads > 0 ? threads : std::max(1, offload::usable_cores() / ranks.sharers_of_cores());
+  sharding.offload.log = log;
+  return sharding;
+}
+
+}  // namespace tessera

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "engine/config/settings.h"
+#include "engine/model/model.h"
+#include "engine/optim/optimizer_spec.h"
+#include "zero/shards.h"
+
+// From the config and the model to the typed options of the layers below.
+namespace tessera {
+
+at::ScalarType scalar_type(config::Dtype dtype);
+
+struct ShardingPlan {
+  zero::Plan plan;
+  std::vector<zero::ParameterSpec> parameters;
+  std::vector<zero::PlannedUnit> units;
+  offload::OffloadOptions offload;  ///< Without `spans`.
+};
+
+/// Opens the swap files, if there are any, and allocates nothing. `flat` is by parameter. `threads`
+/// is that of `EngineOptions`.
+ShardingPlan plan_sharding(const config::Settings& settings, const Model& model,
+                           std::span<const optim::OptimizerSpec> optimizers,
+                           std::span<const std::optional<zero::FlatPlace>> flat, at::Device device,
+                           zero::Ranks& ranks, int threads, const LogSink& log);
+
+}  // namespace tessera

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "engine/model/model.h"
+#include "zero/sharded_model.h"
+
+namespace tessera {
+
+/// What an engine's weights and optimizer state are at present, which decides the calls it takes.
+enum class EngineState {
+  ready,
+  ema_swapped,  ///< Inside `Ema::with_weights`. The weights may only be read.
+  // An engine that is found in one of these has failed there. Only a whole checkpoint mends it.
+  updating,
+  loading,
+  handing_back,
+};
+
+/// Runs an engine's collective calls. Each first checks the engine's state, and takes in tensors
+/// that the user has moved. See `zero::CollectiveOrder::call`.
+class CallRunner {
+ public:
+  /// `engine_number` tells its calls from those of the world's other engines.
+  CallRunner(Model& model, zero::ShardedModel& sharded, int64_t engine_number)
+      : model_(model), sharded_(sharded), engine_number_(engine_number) {}
+
+  /// `work` is a body, or what prepares a message and a body.
+  template <class... Work>
+  void run(const zero::Call& call, const Work&... work) {
+    timed(sharded_.context().options().spans, offload::Lane::compute, call.name, {}, 0,
+          [&] { sharded_.order().call(as_this_engines(call), work...); });
+  }
+  /// For a body that reads or changes shards: gathered weights are written back first.
+  void on_shards(const std::string& name, const std::function<void()>& body);
+  /// For one that reads out the whole model, which must be the same on all ranks.
+  void on_model(const std::string& name, const std::function<void()>& body);
+
+  /// Takes in tensors that `set_data` or `torch::load` gave other memory.
+  void adopt_moved();
+  /// Throws `UsageError` if a call is under way, or the weights are an EMA's.
+  void require_between_calls(const std::string& name) const;
+  /// Throws `UsageError` if a failure has left the weights or their state half changed.
+  void require_intact(const std::string& name) const;
+
+  EngineState state() const { return state_; }
+  /// Every change is from `ready` or to it, except that an engine may always be destroyed.
+  void enter(EngineState next);
+
+ private:
+  zero::Call as_this_engines(zero::Call call);
+
+  Model& model_;
+  zero::ShardedModel& sharded_;
+  int64_t engine_number_;
+  EngineState state_ = EngineState::ready;
+};
+
+}  // namespace tessera

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "offload/memory_tracker.h"
+#include "offload/stream.h"
+#include "offload/timeline.h"
+
+namespace tessera::offload {
+
+/// Equal host buffers, each made once and reused in turn. Thread-safe.
+class BufferPool {
+ public:
+  /// It grows past `count` only while every buffer is out.
+  BufferPool(std::function<at::Tensor()> make, int64_t count);
+
+  /// Blocks until the buffer's last user is done.
+  at::Tensor take();
+  void give_back(at::Tensor buffer, Event free_after);
+
+ private:
+  std::function<at::Tensor()> make_;
+  int64_t unmade_;
+  std::mutex mutex_;
+  std::deque<std::pair<at::Tensor, Event>> free_;
+};
+
+struct OffloadOptions {
+  at::Device device = at::kCPU;  ///< Where the model computes.
+  bool pin_memory = true;
+  int64_t chunk_numel = 0;  ///< The most that moves between tiers in one piece.
+  int64_t buffer_count = 4;
+  int threads = 1;
+  bool synchronous = false;
+  LogSink log = {};
+  SpanSink spans = {};
+};
+
+/// What one engine's arrays share: the tracker, and the streams and buffers between the tiers.
+class OffloadContext {
+ public:
+  explicit OffloadContext(OffloadOptions options);
+
+  const OffloadOptions& options() const { return options_; }
+  MemoryTracker& tracker() const { return *tracker_; }
+
+  /// Host memory that the compute device will copy from or to.
+  at::Tensor allocate_for_transfer(MemoryKind kind, at::ScalarType dtype, int64_t numel);
+
+  /// Joins every transfer so far, and throws if one failed.
+  void finish();
+  /// Blocks until nothing is on its way, whatever has failed. Call it before arrays are destroyed.
+  void drain() noexcept;
+
+ private:
+  friend class Array;
+  friend class Lease;
+
+  Event transfer(Stream& stream, Lane lane, const char* what, int64_t bytes,
+                 std::function<void()> work, std::vector<Event> after);
+
+  OffloadOptions options_;
+  std::shared_ptr<MemoryTracker> tracker_;
+  BufferPool transit_;
+  BufferPool swap_;
+  /// For work on `writer_` alone. A buffer of the others may be waiting for work queued behind it.
+  BufferPool scratch_;
+  Stream download_;
+  Stream upload_;
+  Stream reader_;
+  Stream writer_;
+};
+
+}  // namespace tessera::offload

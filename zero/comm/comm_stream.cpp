@@ -1,0 +1,112 @@
+#include "zero/comm/comm_stream.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <optional>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <utility>
+
+#include "tessera/error.h"
+#include "zero/comm/backends/c10d_group.h"
+#include "zero/comm/backends/gloo_link.h"
+#include "zero/comm/backends/host_group.h"
+#include "zero/comm/backends/nccl_backend.h"
+#include "zero/intercept/intercept.h"
+
+namespace tessera::zero {
+namespace {
+
+/// Collective. Gloo's collectives are slower than the transport's exchanges, but they let CPUs test
+/// the code that drives NCCL.
+bool wants_gloo_collectives(HostTransport& transport, int tag) {
+  const char* variable = std::getenv("TESSERA_CPU_BACKEND");
+  const std::string own = variable != nullptr ? variable : "";
+  if ((own.empty() || own == "gloo") &&
+      std::ranges::count(transport.share(own, tag), own) == transport.size()) {
+    return !own.empty();
+  }
+  throw UsageError("TESSERA_CPU_BACKEND is \"" + own +
+                   "\"; on all ranks, unset it or make it gloo");
+}
+
+/// Collective. Null where the transport serves the device.
+std::unique_ptr<Group> connect_library(HostTransport& transport, at::Device device, int tag) {
+  if (transport.size() == 1) return nullptr;
+  if (device.is_cuda()) return connect_nccl(transport, device, tag);
+  if (!device.is_cpu() || !wants_gloo_collectives(transport, tag)) return nullptr;
+  return std::make_unique<C10dGroup>(transport.gloo().backend(), transport, tag);
+}
+
+}  // namespace
+
+CommStream::CommStream(HostTransport& transport, at::Device device, int tag)
+    : transport_(transport),
+      tag_(tag),
+      device_(device),
+      group_(connect_library(transport, device, tag)),
+      has_library_(group_ != nullptr),
+      // The other ranks wait for what runs here.
+      stream_(device, offload::Stream::Issue::from_thread, offload::Stream::Priority::urgent) {
+  if (!has_library_) group_ = std::make_unique<HostGroup>(transport, tag);
+}
+
+void CommStream::close() noexcept {
+  try {
+    stream_.finish(at::kCPU);
+  } catch (...) {
+    // The work has aborted the transport.
+  }
+  group_->close();
+}
+
+template <class Work>
+auto CommStream::guarded(const Work& work) {
+  const PauseInterception pause;  // It may be on the caller's thread.
+  try {
+    return work();
+  } catch (const std::exception& error) {
+    transport_.abort(
+        c10::str("rank ", transport_.rank(), " failed in a collective: ", error.what()));
+    throw;
+  }
+}
+
+offload::Event CommStream::run(std::function<void(Group&)> work,
+                               std::vector<offload::Event> after) {
+  after.push_back(offload::Event::now(device_));
+  return stream_.run([this, work = std::move(work), after = std::move(after)] {
+    guarded([&] {
+      for (const offload::Event& event : after) event.join(device_);
+      work(*group_);
+    });
+  });
+}
+
+offload::Event CommStream::run_staged(Rounds rounds) {
+  struct Progress {
+    bool more = true;
+    std::optional<HostTransport::Transfer> transfer;
+    std::vector<at::Tensor> tensors;  ///< Of that transfer.
+  };
+  auto stages = [this, rounds = std::move(rounds),
+                 progress = Progress()](offload::Patience patience) mutable {
+    const auto start = [this, &progress](PerRank sends, PerRank receives) {
+      if (transport_.size() == 1) return;
+      progress.transfer = transport_.prepare(sends, receives);
+      progress.tensors.assign(sends.begin(), sends.end());
+      progress.tensors.insert(progress.tensors.end(), receives.begin(), receives.end());
+    };
+    HostGroup deferring(transport_.rank(), transport_.size(), start);
+    return guarded([&] {
+      while (!progress.transfer || transport_.advance(tag_, *progress.transfer, patience)) {
+        progress.transfer.reset();
+        if (!progress.more) return true;
+        progress.more = rounds(deferring);
+      }
+      return false;
+    });
+  };
+  return stream_.run_staged(std::move(stages));
+}
+
+}  // namespace tessera::zero
