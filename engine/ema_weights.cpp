@@ -24,7 +24,7 @@ std::string shortest_text(double value) {
 void EmaWeights::each_chunk(Average& average, const Visit& visit) {
   for (zero::Unit& unit : sharded_.units()) {
     for (const zero::Range& part : unit.owned().chunks(sharded_.context().options().chunk_numel)) {
-      visit(unit, average.arrays.at(&unit), part, unit.plan().state.device);
+      visit(unit, *average.arrays.at(&unit), part, unit.placement().state.device);
     }
   }
   sharded_.context().finish();
@@ -40,10 +40,7 @@ std::shared_ptr<Average> EmaWeights::add(const std::string& name,
                        "\" already; give this one another name");
     }
     named_[name] = average;
-    for (zero::Unit& unit : sharded_.units()) {
-      average->arrays[&unit] = offload::Array(sharded_.context(), MemoryKind::optimizer_state,
-                                              unit.plan().state, at::kFloat, unit.owned());
-    }
+    for (zero::Unit& unit : sharded_.units()) average->arrays[&unit] = unit.add_state();
     each_chunk(*average,
                [](zero::Unit& unit, offload::Array& array, zero::Range part, at::Device device) {
                  array.write(part, unit.read_values(part, device));
@@ -103,7 +100,7 @@ StateDict EmaWeights::state_dict(Average& average, const StateDictOptions& optio
   calls_.on_shards("Ema::state_dict", [&] {
     state =
         WholeTensors(model_, sharded_).state_dict(options, [&](zero::Unit& unit, zero::Range part) {
-          return zero::read_floats(average.arrays.at(&unit), part, at::kCPU);
+          return zero::read_floats(*average.arrays.at(&unit), part, at::kCPU);
         });
   });
   return state;
@@ -117,7 +114,7 @@ void EmaWeights::save(checkpoints::SavePlan& plan, const SaveOptions& /*options*
     names.push_back(name);
     for (const zero::Parameter& parameter : sharded_.parameters()) {
       plan.add_shard(checkpoints::ema_prefix(name) + parameter.name, parameter,
-                     average->arrays.at(parameter.unit));
+                     *average->arrays.at(parameter.unit));
     }
   }
 }
@@ -139,7 +136,7 @@ void EmaWeights::plan_load(checkpoints::LoadPlan& plan, const checkpoints::Reade
       if (stored == nullptr) continue;
       plan.stream_into(
           parameter, stored,
-          [ average, unit = parameter.unit ]() -> auto& { return average->arrays.at(unit); });
+          [ average, unit = parameter.unit ]() -> auto& { return *average->arrays.at(unit); });
     }
   }
   for (const std::string& name : saved) {

@@ -12,7 +12,7 @@ namespace tessera {
 
 /// One `Ema`'s values, sharded and placed like optimizer state.
 struct Average {
-  std::map<const zero::Unit*, offload::Array> arrays;
+  std::map<const zero::Unit*, std::shared_ptr<offload::Array>> arrays;
 };
 
 /// The work behind an engine's `Ema` objects. Each function is the collective call of `Ema` that

@@ -23,7 +23,9 @@
 #include "engine/monitor/trial.h"
 #include "engine/monitor/weight_observer.h"
 #include "engine/setup/agreement.h"
+#include "engine/setup/auto_placement.h"
 #include "engine/setup/memory_check.h"
+#include "engine/setup/out_of_memory.h"
 #include "engine/setup/trial_observer.h"
 #include "engine/setup/undo.h"
 #include "engine/step/backward.h"
@@ -32,6 +34,7 @@
 #include "engine/world/default_log.h"
 #include "engine/world/devices.h"
 #include "engine/world/world_access.h"
+#include "offload/host_copy.h"
 #include "tessera/error.h"
 
 namespace tessera {
@@ -55,12 +58,24 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
   void change_state(const std::string& name, const std::vector<std::string>& patterns,
                     const std::function<void(const std::vector<size_t>&)>& change);
 
+  /// For work outside `calls`: explains it if the device runs out of memory.
+  template <class Work>
+  auto explaining(const Work& work) {
+    try {
+      return work();
+    } catch (c10::OutOfMemoryError& error) {
+      explain(error);
+      throw;
+    }
+  }
+
   const config::Settings& settings() const { return resolved.settings; }
   WholeTensors whole_tensors() { return {*model, *sharded}; }
 
   World world;
   zero::Ranks& ranks;
   LogSink log;
+  at::Device device = at::kCPU;
   std::optional<TrialObserver> trial;
   config::Resolved resolved;
   std::optional<Model> model;
@@ -71,6 +86,7 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
   std::optional<CallRunner> calls;
   std::optional<checkpoints::Checkpointer> checkpointer;
   std::optional<optim::Optimizers> optimizers;
+  std::optional<AutoPlacement> placement;
   std::optional<SharedMaxNorm> max_norm;
   std::optional<GradScaler> scaler;
   std::optional<Accumulator> accumulator;
@@ -83,8 +99,12 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
   std::optional<checkpoints::ProgramState> program_state;
 
  private:
+  void explain(c10::OutOfMemoryError & error) {
+    explain_out_of_memory(error, settings(), device,
+                          sharded ? sharded->context().tracker().report() : MemoryReport());
+  }
   std::vector<optim::OptimizerSpec> examine(const ModulePtr& module, const Config& config,
-                                            const EngineOptions& options, at::Device device);
+                                            const EngineOptions& options);
   bool open_monitors(const EngineOptions& options, const checkpoints::Lineage& lineage);
   void shard(const ShardingPlan& sharding, const InitialWeights& values,
              const WeightSink& on_weights);
@@ -95,8 +115,8 @@ void Engine::Impl::assemble(const ModulePtr& module, const Config& config,
                             const EngineOptions& options, Undo& undo) {
   const int64_t number = ranks.next_engine_number();
   const checkpoints::Lineage lineage;
-  const at::Device device = claim_device(options.device, ranks, log);
-  const std::vector<optim::OptimizerSpec> specs = examine(module, config, options, device);
+  device = claim_device(options.device, ranks, log);
+  const std::vector<optim::OptimizerSpec> specs = examine(module, config, options);
   const bool monitored = open_monitors(options, lineage);
   const InitialWeights values(*model, ranks.rank() == 0 ? options.weights : "", log);
   for (const optim::OptimizerSpec& spec : specs) warn_of_private_copies(ranks, *model, spec, log);
@@ -107,12 +127,17 @@ void Engine::Impl::assemble(const ModulePtr& module, const Config& config,
   if (trial) trial->note_plan(resolved.config, size, host_bytes_of(*model), device, ranks.size());
   rnn_weights.emplace(model->tree(), *model,
                       at::dtype(scalar_type(settings().precision.weights)).device(device));
-  const ShardingPlan sharding = plan_sharding(settings(), *model, specs, rnn_weights->places(),
-                                              device, ranks, options.threads, log);
-  check_memory(settings(), sharding, ranks, size, host_bytes_of(*model));
+  ShardingPlan sharding = plan_sharding(settings(), *model, specs, rnn_weights->places(), device,
+                                        ranks, options.threads, log);
+  if (settings().zero.auto_placement) {
+    place_at_first(sharding, size, host_bytes_of(*model), settings().zero.spare_device_memory,
+                   ranks, log);
+  } else {
+    check_memory(settings(), sharding, ranks, size, host_bytes_of(*model));
+  }
   shard(sharding, values, options.on_weights);
 
-  calls.emplace(*model, *sharded, number);
+  calls.emplace(*model, *sharded, number, [this](c10::OutOfMemoryError& error) { explain(error); });
   const auto on_resume = [this](const checkpoints::Lineage& checkpoint, bool branches) {
     reporter->monitors().resume_from(
         {step->counters().global_samples, checkpoint.writer, checkpoint.number(), branches});
@@ -126,7 +151,11 @@ void Engine::Impl::assemble(const ModulePtr& module, const Config& config,
   optimizers.emplace(specs, *model, sharded->shards(), log);
   optimizers->compare(ranks.order().all_gather("the hyperparameters", optimizers->digest()));
   malloc_trim(0);  // The model's first copy may lie in the heap, which would keep it.
-  check_memory(settings(), sharding, *optimizers);
+  if (settings().zero.auto_placement) {
+    placement.emplace(*sharded, *optimizers, settings().zero.spare_device_memory, log);
+  } else {
+    check_memory(settings(), sharding, *optimizers);
+  }
   sharded->hook_gradients(
       [&all = *optimizers](size_t index) { return all.group_of(index).has_value(); },
       [&all = *optimizers](size_t index) { all.require_fused(index); });
@@ -144,8 +173,7 @@ void Engine::Impl::assemble(const ModulePtr& module, const Config& config,
 // Reads and checks all that it can without changing the model.
 std::vector<optim::OptimizerSpec> Engine::Impl::examine(const ModulePtr& module,
                                                         const Config& config,
-                                                        const EngineOptions& options,
-                                                        at::Device device) {
+                                                        const EngineOptions& options) {
   if (in_trial()) trial.emplace(config, ranks.rank(), log);
   resolved = config::resolve(trial ? trial->config() : config,
                              optim::resolve_options(options, ranks.size()));
@@ -211,9 +239,12 @@ void Engine::Impl::build_step(bool monitored) {
     if (trial) trial->note_boundary(metrics, *sharded);
     reporter->report(metrics);
   };
+  const auto before_update = [this](std::span<const int32_t> order) {
+    if (placement) placement->revise(order, accumulator->batch().accumulation > 1);
+  };
   step.emplace(TrainStep::Parts{*calls, *model, *sharded, *optimizers, *accumulator, *scaler,
                                 *checkpointer, *timer},
-               log, on_boundary);
+               log, TrainStep::Callbacks{before_update, on_boundary});
 }
 
 void Engine::Impl::hand_back() {
@@ -223,7 +254,7 @@ void Engine::Impl::hand_back() {
     sharded->prepare_hand_back();
     model->statistics().restore_if_not_finite();
     calls->enter(EngineState::handing_back);
-    sharded->hand_back();
+    explaining([&] { sharded->hand_back(); });
   });
 }
 
@@ -260,7 +291,7 @@ Engine Engine::initialize(const ModulePtr& model, const Config& config,
   try {
     impl->ranks.order().call({.name = "Engine::initialize"}, count_deferred, [&](const auto& all) {
       built_whole = std::ranges::max(all) == 0;
-      impl->assemble(model, config, options, undo);
+      impl->explaining([&] { impl->assemble(model, config, options, undo); });
     });
   } catch (...) {
     undo.restore();
@@ -300,21 +331,33 @@ void Engine::destroy() {
 
 // The training loop
 
-at::Tensor Engine::to_device(const at::Tensor& input) const {
+at::Tensor Engine::to_device(const at::Tensor& tensor) const {
+  if (!tensor.defined()) return tensor;
+  return impl().explaining([&] { return offload::upload(tensor, device(), tensor.scalar_type()); });
+}
+
+at::Tensor Engine::as_input(const at::Tensor& input) const {
   if (!input.defined()) return input;
   if (impl().trial) impl().trial->note_input(input);
   const bool casts = impl().settings().precision.cast_inputs && input.is_floating_point();
-  return input.to(device(), casts ? dtype() : input.scalar_type());
+  return impl().explaining(
+      [&] { return offload::upload(input, device(), casts ? dtype() : input.scalar_type()); });
 }
 
-void Engine::run_forward(const std::function<void()>& fn) { impl().forward->run(fn); }
+void Engine::run_forward(const std::function<void()>& fn) {
+  impl().explaining([&] { impl().forward->run(fn); });
+}
 
 void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
-  impl().backward->run(loss, options);
-  if (impl().trial) impl().trial->note_backward(options.weight);
+  Impl& parts = impl();
+  parts.backward->run(loss, options);
+  if (parts.placement) parts.placement->measure();
+  if (parts.trial) parts.trial->note_backward(options.weight);
 }
 
 StepResult Engine::step() { return impl().step->run(); }
+
+void Engine::wait_for_update() { impl().sharded->updater().wait(); }
 
 void Engine::zero_grad() {
   impl().calls->require_between_calls("Engine::zero_grad");
@@ -525,7 +568,7 @@ int Engine::rank() const { return world().rank(); }
 int Engine::local_rank() const { return world().local_rank(); }
 int Engine::world_size() const { return world().size(); }
 const World& Engine::world() const { return impl().world; }
-at::Device Engine::device() const { return impl().sharded->plan().device; }
+at::Device Engine::device() const { return impl().device; }
 at::ScalarType Engine::dtype() const { return scalar_type(impl().settings().precision.weights); }
 std::shared_ptr<torch::nn::Module> Engine::module() const { return impl().model->root(); }
 MemoryReport Engine::memory() const { return impl().sharded->context().tracker().report(); }

@@ -28,6 +28,8 @@ struct UpdateJob {
   int64_t step = 1;  ///< Counts this update, from 1.
   int64_t numel = 0;
   Input gradient;
+  /// Applied first, and rounded by itself: as if `weighted_sum` had stored the product in fp32.
+  float gradient_weight = 1;
   float gradient_scale = 1;  ///< Unscales, averages and clips; negative to maximise.
   float* master = nullptr;
   std::array<float*, kStateSlots> state{};

@@ -71,6 +71,7 @@ PreparedUpdate prepare(const UpdateJob& job) {
                           .gradient = job.gradient,
                           .master = job.master,
                           .weights = job.weights,
+                          .gradient_weight = job.gradient_weight,
                           .gradient_scale = job.gradient_scale,
                           .adopt_edits = job.adopt_edits && job.weights.data != nullptr};
   for (int slot = 0; slot < kStateSlots; ++slot) {

@@ -78,6 +78,7 @@ struct PreparedUpdate {
   float* master = nullptr;
   std::array<float*, kStateSlots> state{};  ///< Null exactly where the rule keeps nothing.
   Output weights;
+  float gradient_weight = 1;
   float gradient_scale = 1;
   bool adopt_edits = false;  ///< Never set without `weights`.
 };

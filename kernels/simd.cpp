@@ -83,7 +83,7 @@ HWY_INLINE void store_slot(D d, hn::Vec<D> value, float* slot, int64_t at) {
 // memory. A loop for each of their combinations would take minutes to compile.
 template <class D, class RuleScalars>
 HWY_INLINE void update_at(D d, const RuleScalars& scalars, const PreparedUpdate& job, int64_t at) {
-  const auto gradient = job.gradient_scale * load(d, job.gradient, at);
+  const auto gradient = job.gradient_scale * (job.gradient_weight * load(d, job.gradient, at));
   auto master = hn::LoadU(d, job.master + at);
   State<hn::Vec<D>> state{load_slot(d, job.state[0], at), load_slot(d, job.state[1], at),
                           load_slot(d, job.state[2], at)};

@@ -1,6 +1,7 @@
 #include "offload/array.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
 
 #include <cstring>
 #include <utility>
@@ -29,21 +30,24 @@ void Lease::finish() {
   if (array_ == nullptr || array_->rests_on(values_.device())) return;
   Array& array = *array_;
   if (!values_.is_cpu()) {
-    if (access_ == Access::modify) array.accumulate(range_, values_, 1, /*keep=*/false);
+    if (access_ != Access::read) {
+      array.accumulate(range_, values_, 1, /*keep=*/false).join(values_.device());
+    }
     return;
   }
   OffloadContext& context = *array.context_;
   Event done = arrival_;
-  if (access_ == Access::modify) {
+  if (access_ != Access::read) {
+    const std::vector<Event> after{arrival_, last_use_};
     const int64_t bytes = array.bytes(range_);
     if (array.file_) {
       const auto write = [&array, range = range_, from = values_] {
         array.write_file(range, from);
       };
-      done = context.transfer(context.writer_, Lane::writes, "swap out", bytes, write, {arrival_});
+      done = context.transfer(context.writer_, Lane::writes, "swap out", bytes, write, after);
     } else {
       const auto upload = [&] { array[range_].copy_(values_, /*non_blocking=*/true); };
-      done = context.transfer(context.upload_, Lane::writes, "upload", bytes, upload, {arrival_});
+      done = context.transfer(context.upload_, Lane::writes, "upload", bytes, upload, after);
     }
     array.note(range_, Access::modify, done);
   }
@@ -51,20 +55,22 @@ void Lease::finish() {
 }
 
 Array::Array(OffloadContext& context, MemoryKind kind, const Placement& placement,
-             at::ScalarType dtype, Range range)
-    : context_(&context), dtype_(dtype), range_(range), file_(placement.file) {
+             at::ScalarType dtype, Range range, Pinning pinning)
+    : context_(&context),
+      kind_(kind),
+      pinning_(pinning),
+      dtype_(dtype),
+      range_(range),
+      file_(placement.file) {
   if (file_) {
     file_offset_ = file_->reserve(bytes(range));
     context.tracker().count(kind, MemoryTier::nvme, bytes(range));
-  } else if (placement.device.is_cpu() && kind == MemoryKind::weights) {
+  } else if (placement.device.is_cpu() && pinning == Pinning::for_transfers) {
     values_ = context.allocate_for_transfer(kind, dtype, range.size());
   } else {
     values_ = context.tracker().allocate(kind, placement.device, dtype, range.size());
   }
 }
-
-Array::Array(OffloadContext& context, at::Tensor values, Range range)
-    : context_(&context), dtype_(values.scalar_type()), range_(range), values_(std::move(values)) {}
 
 at::Tensor Array::operator[](Range part) const {
   return values_.narrow(0, part.begin - range_.begin, part.size());
@@ -82,21 +88,23 @@ Lease Array::lease(Range part, Access access, at::Device device) {
   }
   if (!device.is_cpu()) {
     lease.values_ = at::empty({part.size()}, at::dtype(dtype_).device(device));
-    read(part, lease.values_);
+    if (access != Access::overwrite) read(part, lease.values_);
     return lease;
   }
   lease.buffer_ = pool().take();
   lease.values_ = typed(lease.buffer_, dtype_, part.size());
+  if (access == Access::overwrite) {
+    // Its write-back queues behind the earlier ones.
+    if (!file_) lease.last_use_ = Event::now(values_.device());
+    return lease;
+  }
   std::vector<Event> after = pending(part, access);
   if (file_) {
     const auto fetch = [this, part, out = lease.values_] { read_file(part, out); };
     lease.arrival_ =
         context_->transfer(context_->reader_, Lane::reads, "swap in", bytes(part), fetch, after);
   } else {
-    after.push_back(Event::now(values_.device()));
-    const auto fetch = [&] { lease.values_.copy_((*this)[part], /*non_blocking=*/true); };
-    lease.arrival_ =
-        context_->transfer(context_->download_, Lane::reads, "download", bytes(part), fetch, after);
+    lease.arrival_ = context_->download(lease.values_, (*this)[part], std::move(after));
   }
   return lease;
 }
@@ -126,45 +134,79 @@ void Array::read(Range part, const at::Tensor& out) {
 }
 
 void Array::write(Range part, const at::Tensor& values) {
-  if (file_) return accumulate(part, values.to(dtype_), 1, /*keep=*/false);
+  if (file_) return accumulate(part, values.to(dtype_), 1, /*keep=*/false).join(values.device());
   join(part, Access::modify, values_.device());
   (*this)[part].copy_(values);
 }
 
-void Array::accumulate(Range part, const at::Tensor& values, float factor, bool keep) {
+Event Array::accumulate(Range part, const at::Tensor& values, float factor, bool keep,
+                        const OnSum& on_sum) {
+  Event arrival;
   for (const Range& chunk : part.chunks(context_->options().chunk_numel)) {
     const at::Tensor buffer = context_->transit_.take();
     const at::Tensor addend = typed(buffer, values.scalar_type(), chunk.size());
-    addend.copy_(values.narrow(0, chunk.begin - part.begin, chunk.size()), /*non_blocking=*/true);
-    const auto add = [this, chunk, addend, factor, keep] {
-      const bool as_it_is = !keep && factor == 1 && addend.scalar_type() == dtype_;
-      if (file_ && as_it_is) return write_file(chunk, addend);
-      const at::Tensor scratch = file_ ? context_->scratch_.take() : at::Tensor();
-      TensorSum sum{.out = file_ ? typed(scratch, dtype_, chunk.size()) : (*this)[chunk]};
-      if (keep && file_) read_file(chunk, sum.out);
-      if (keep) sum.terms.push_back({sum.out});
-      sum.terms.push_back({addend, factor});
-      weighted_sum({&sum, 1}, context_->options().threads);
-      if (!file_) return;
-      write_file(chunk, sum.out);
-      context_->scratch_.give_back(scratch, {});
+    arrival =
+        context_->download(addend, values.narrow(0, chunk.begin - part.begin, chunk.size()), {});
+    const auto add = [this, chunk, addend, factor, keep, on_sum] {
+      const bool as_it_is = file_ && !keep && factor == 1 && addend.scalar_type() == dtype_;
+      const at::Tensor scratch = file_ && !as_it_is ? context_->scratch_.take() : at::Tensor();
+      TensorSum sum{.out = addend};
+      if (!as_it_is) {
+        sum.out = file_ ? typed(scratch, dtype_, chunk.size()) : (*this)[chunk];
+        if (keep && file_) read_file(chunk, sum.out);
+        if (keep) sum.terms.push_back({sum.out});
+        sum.terms.push_back({addend, factor});
+        weighted_sum({&sum, 1}, context_->options().threads);
+      }
+      if (on_sum) on_sum(chunk, sum.out);
+      if (file_) write_file(chunk, sum.out);
+      if (scratch.defined()) context_->scratch_.give_back(scratch, {});
     };
     std::vector<Event> after = pending(chunk, Access::modify);
-    after.push_back(Event::now(values.device()));
+    after.push_back(arrival);
     const Event done =
         context_->transfer(context_->writer_, Lane::writes, "accumulate", bytes(chunk), add, after);
     note(chunk, Access::modify, done);
     context_->transit_.give_back(buffer, done);
   }
+  return arrival;
+}
+
+Event Array::download(Range part, const at::Tensor& values) {
+  Event done = context_->download((*this)[part], values, pending(part, Access::modify));
+  note(part, Access::modify, done);
+  return done;
+}
+
+void Array::move_to(const Placement& placement) {
+  if (file_ ? file_ == placement.file : !placement.file && rests_on(placement.device)) return;
+  Array next(*context_, kind_, placement, dtype_, range_, pinning_);
+  // Transfers refer to both arrays.
+  const auto settle = c10::make_scope_exit([context = context_] { context->drain(); });
+  for (const Range& part : range_.chunks(context_->options().chunk_numel)) {
+    Lease from = lease(part, Access::read, at::kCPU);
+    Lease to = next.lease(part, Access::overwrite, at::kCPU);
+    to[part].copy_(from[part]);
+    from.finish();
+    to.finish();
+  }
+  context_->finish();
+  if (file_) context_->tracker().count(kind_, MemoryTier::nvme, -bytes(range_));
+  std::swap(*this, next);
 }
 
 std::vector<Event> Array::pending(Range part, Access access) const {
   std::vector<Event> events;
   for (const Transfer& transfer : transfers_) {
     const bool both_read = access == Access::read && transfer.access == Access::read;
-    if (!both_read && !(transfer.range & part).empty()) events.push_back(transfer.done);
+    if (both_read || (transfer.range & part).empty() || is_written_off(transfer)) continue;
+    events.push_back(transfer.done);
   }
   return events;
+}
+
+bool Array::is_written_off(const Transfer& transfer) const {
+  return transfer.recoveries != context_->recoveries_ && transfer.done.has_failed();
 }
 
 void Array::join(Range part, Access access, at::Device device) const {
@@ -175,9 +217,9 @@ void Array::note(Range part, Access access, Event done) {
   const bool crowded = transfers_.size() >= kTransfersKept;
   std::erase_if(transfers_, [&](const Transfer& earlier) {
     const bool superseded = access == Access::modify && (earlier.range & part) == earlier.range;
-    return superseded || (crowded && earlier.done.passed());
+    return superseded || is_written_off(earlier) || (crowded && earlier.done.passed());
   });
-  transfers_.push_back({part, access, std::move(done)});
+  transfers_.push_back({part, access, std::move(done), context_->recoveries_});
 }
 
 int64_t Array::bytes(Range part) const {

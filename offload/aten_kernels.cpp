@@ -45,9 +45,11 @@ void update_one(const TensorUpdate& job) {
   }
   at::Tensor master = flat(job.master);
   if (job.adopt_edits && job.weights.defined()) master = edited(master, job.weights);
+  at::Tensor gradient = widened(job.gradient);
+  if (job.gradient_weight != 1) gradient = job.gradient_weight * gradient;
   master = std::visit(
       [&](const auto& scalars) {
-        return next_weight(scalars, master, job.gradient_scale * widened(job.gradient), state);
+        return next_weight(scalars, master, job.gradient_scale * gradient, state);
       },
       kernels::prepare(job.rule, job.step));
 

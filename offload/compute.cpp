@@ -89,6 +89,7 @@ kernels::UpdateJob update_job(const TensorUpdate& job, Operands& operands) {
                             .step = job.step,
                             .numel = numel,
                             .gradient = operands.input("the gradient", job.gradient, numel),
+                            .gradient_weight = job.gradient_weight,
                             .gradient_scale = job.gradient_scale,
                             .master = master,
                             .weights = job.weights.defined()

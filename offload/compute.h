@@ -25,6 +25,7 @@ struct TensorUpdate {
   kernels::Rule rule{};
   int64_t step = 1;
   at::Tensor gradient{};
+  float gradient_weight = 1;
   float gradient_scale = 1;
   at::Tensor master{};
   std::array<at::Tensor, kernels::kStateSlots> state{};  ///< Those that `rule` names are needed.

@@ -37,7 +37,7 @@ at::Tensor BufferPool::take() {
   const auto [buffer, free_after] = std::move(free_.front());
   free_.pop_front();
   lock.unlock();
-  free_after.wait();
+  if (!free_after.has_failed()) free_after.wait();
   return buffer;
 }
 
@@ -79,12 +79,31 @@ Event OffloadContext::transfer(Stream& stream, Lane lane, const char* what, int6
   return done;
 }
 
-void OffloadContext::finish() {
-  for (Stream* stream : {&reader_, &writer_, &download_, &upload_}) stream->finish(options_.device);
+Event OffloadContext::download(const at::Tensor& to, const at::Tensor& from,
+                               std::vector<Event> after) {
+  if (from.is_cpu() || from.device() != options_.device) {
+    for (const Event& event : after) event.wait();
+    to.copy_(from);
+    return {};
+  }
+  after.push_back(Event::now(from.device()));
+  const auto copy = [&] { to.copy_(from, /*non_blocking=*/true); };
+  return transfer(download_, Lane::reads, "download", static_cast<int64_t>(to.nbytes()), copy,
+                  std::move(after));
 }
 
-void OffloadContext::drain() noexcept {
-  const c10::Device device = options_.device;
+void OffloadContext::finish() {
+  try {
+    for (Stream* stream : {&reader_, &writer_, &download_, &upload_}) {
+      stream->finish(options_.device);
+    }
+  } catch (...) {
+    recover();
+    throw;
+  }
+}
+
+void OffloadContext::recover() noexcept {
   for (Stream* stream : {&reader_, &writer_, &download_, &upload_}) {
     try {
       stream->finish(at::kCPU);
@@ -92,6 +111,12 @@ void OffloadContext::drain() noexcept {
       // It was reported when it mattered, or no longer matters.
     }
   }
+  ++recoveries_;
+}
+
+void OffloadContext::drain() noexcept {
+  recover();
+  const c10::Device device = options_.device;
   if (device.is_cpu() || has_gone(device)) return;  // See Note [CUDA at exit].
   try {
     const c10::DeviceGuard on_device(device);

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -19,7 +20,7 @@ class BufferPool {
   /// It grows past `count` only while every buffer is out.
   BufferPool(std::function<at::Tensor()> make, int64_t count);
 
-  /// Blocks until the buffer's last user is done.
+  /// Blocks until the buffer's last user is done, or has failed.
   at::Tensor take();
   void give_back(at::Tensor buffer, Event free_after);
 
@@ -54,7 +55,9 @@ class OffloadContext {
 
   /// Joins every transfer so far, and throws if one failed.
   void finish();
-  /// Blocks until nothing is on its way, whatever has failed. Call it before arrays are destroyed.
+  /// Blocks until no transfer is on its way. Those that have failed then hold up no later one.
+  void recover() noexcept;
+  /// The same, and waits for the whole device. Call it before arrays are destroyed.
   void drain() noexcept;
 
  private:
@@ -63,9 +66,13 @@ class OffloadContext {
 
   Event transfer(Stream& stream, Lane lane, const char* what, int64_t bytes,
                  std::function<void()> work, std::vector<Event> after);
+  /// Starts to copy `from`, as the current stream leaves it, to the host. It holds up no other
+  /// work.
+  Event download(const at::Tensor& to, const at::Tensor& from, std::vector<Event> after);
 
   OffloadOptions options_;
   std::shared_ptr<MemoryTracker> tracker_;
+  std::atomic<int64_t> recoveries_ = 0;
   BufferPool transit_;
   BufferPool swap_;
   /// For work on `writer_` alone. A buffer of the others may be waiting for work queued behind it.

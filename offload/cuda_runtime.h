@@ -23,6 +23,12 @@ bool cuda_call(const char* name, Arguments... arguments) {
   return false;
 }
 
+/// For a helper thread, whose calls would otherwise spoil a graph that another thread is capturing.
+inline void ignore_other_threads_captures() {
+  int thread_local_capture = 1;
+  cuda_call("cudaThreadExchangeStreamCaptureMode", &thread_local_capture);
+}
+
 // Note [CUDA at exit]
 // An engine in a global is destroyed after the driver has gone, and after a static that c10 reads
 // in each of its calls of CUDA, so not even a call that fails is safe. Destructors ask `has_gone`

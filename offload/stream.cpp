@@ -34,8 +34,12 @@ void destroy_event(c10::Event* event) noexcept {
   delete event;
 }
 
+thread_local bool is_new_helper = false;
+
+/// For the guard around each use of an event.
 c10::Device still_there(c10::Device device) {
   if (has_gone(device)) throw Error("the GPU cannot be used, since this process is exiting");
+  if (device.is_cuda() && std::exchange(is_new_helper, false)) ignore_other_threads_captures();
   return device;
 }
 
@@ -86,6 +90,22 @@ bool Event::passed() const {
   return event->query();
 }
 
+void Event::wait_until_issued() const {
+  if (issued_.valid()) issued_.wait();
+}
+
+bool Event::has_failed() const {
+  if (!issued_.valid() || issued_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
+    return false;
+  }
+  try {
+    issued_.get();
+    return false;
+  } catch (...) {
+    return true;
+  }
+}
+
 Stream::Stream(c10::Device device, Issue issue, Priority priority)
     : device_(device), issue_(issue) {
   if (device.is_cpu()) return;
@@ -114,12 +134,21 @@ Event Stream::run(std::function<void()> work, std::vector<Event> after) {
     work();
     return true;
   };
-  return enqueue(std::move(whole), /*staged=*/false);
+  return enqueue(std::move(whole), Kind::ordinary);
 }
 
-Event Stream::run_staged(Stages work) { return enqueue(std::move(work), /*staged=*/true); }
+Event Stream::run_in_background(std::function<void()> work) {
+  auto whole = [work = std::move(work)](Patience /*patience*/) {
+    work();
+    return true;
+  };
+  return enqueue(std::move(whole), Kind::background);
+}
 
-Event Stream::enqueue(Stages work, bool staged) {
+Event Stream::run_staged(Stages work) { return enqueue(std::move(work), Kind::staged); }
+
+Event Stream::enqueue(Stages work, Kind kind) {
+  const bool staged = kind == Kind::staged;
   Lock lock(mutex_);
   // First, since it may throw.
   if (issue_ == Issue::from_thread && !thread_.joinable())
@@ -129,7 +158,7 @@ Event Stream::enqueue(Stages work, bool staged) {
   event.issued_ = job.issued.get_future();
   event.stager_ = staged ? this : nullptr;
   event.ticket_ = job.ticket;
-  last_ = event;
+  if (kind != Kind::background) last_ = event;
   if (issue_ == Issue::inline_) {
     lock.unlock();
     advance(job, Patience::until_done);
@@ -214,6 +243,7 @@ bool Stream::needs_thread() const {
 }
 
 void Stream::serve() {
+  is_new_helper = true;
   Lock lock(mutex_);
   while (!closing_ || !waiting_.empty()) {
     const uint64_t visits = visits_;

@@ -43,6 +43,10 @@ class Event {
   /// Orders what this thread issues next for `device` after the work.
   void join(c10::Device device) const;
   bool passed() const;
+  /// Blocks until the work has been given to its device, or has failed. It throws nothing.
+  void wait_until_issued() const;
+  /// Whether it has thrown by now.
+  bool has_failed() const;
 
  private:
   friend class Stream;
@@ -70,6 +74,8 @@ class Stream {
 
   /// Once some work has thrown, later work is dropped and throws the same, until `finish`.
   Event run(std::function<void()> work, std::vector<Event> after = {});
+  /// The same, but `finish` waits for it only if other work has been queued behind it.
+  Event run_in_background(std::function<void()> work);
 
   /// Returns whether it has finished, which it must if it has the patience.
   using Stages = std::function<bool(Patience)>;
@@ -93,7 +99,9 @@ class Stream {
   };
   using Lock = std::unique_lock<std::mutex>;
 
-  Event enqueue(Stages work, bool staged);
+  enum class Kind { ordinary, staged, background };
+
+  Event enqueue(Stages work, Kind kind);
   bool advance(Job& job, Patience patience);
   /// Completes the jobs up to `ticket`, and advances the next. Does nothing if another thread is.
   void work_through(Lock& lock, uint64_t ticket);

@@ -8,7 +8,7 @@
 
 namespace tessera::offload {
 
-enum class Lane { compute, collectives, reads, writes };
+enum class Lane { compute, collectives, reads, writes, update };
 
 /// Some work, timed on the host. Unless the run is synchronous, an accelerator does it later.
 struct Span {

@@ -11,6 +11,7 @@ namespace {
 
 /// Through shared memory, what one exchange brings should still be in the cache when it is summed.
 constexpr int64_t kHostRoundNumel = 1 << 19;
+constexpr int64_t kFloatBytes = sizeof(float);
 
 at::Tensor cut(const GradSlice& slice, Range part) {
   return slice.values.narrow(0, part.begin - slice.range.begin, part.size());
@@ -20,6 +21,13 @@ at::Tensor cut(const GradSlice& slice, Range part) {
 GradSlices::const_iterator slice_from(const GradSlices& slices, int64_t position) {
   return std::ranges::upper_bound(slices, position, {},
                                   [](const GradSlice& slice) { return slice.range.end; });
+}
+
+Rounds all_gather_of(const Unit& unit, const at::Tensor& whole) {
+  return [&unit, whole](Group& group) {
+    group.all_gather(cut({unit.whole(), whole}, unit.whole()));
+    return false;
+  };
 }
 
 int64_t round_numel_of(const Plan& plan, int ranks, const CommStream& stream) {
@@ -35,14 +43,14 @@ int64_t round_numel_of(const Plan& plan, int ranks, const CommStream& stream) {
 class Communicator::ReduceScatter {
  public:
   ReduceScatter(Communicator& owner, Unit& unit, std::shared_ptr<const GradSlices> slices,
-                at::ScalarType wire, std::vector<float> factors, bool keep)
+                at::ScalarType wire, std::vector<float> factors, Contribution contribution)
       : owner_(owner),
         unit_(unit),
         slices_(std::move(slices)),
         wire_(wire),
         factors_(std::move(factors)),
         weight_(std::accumulate(factors_.begin(), factors_.end(), 0.0F)),
-        keep_(keep) {}
+        contribution_(contribution) {}
 
   bool operator()(Group& group) {
     if (!round_.empty()) add_up();
@@ -90,7 +98,7 @@ class Communicator::ReduceScatter {
   }
 
   at::Tensor box(at::Tensor& buffer) {
-    return owner_.scratch(buffer, owner_.round_numel_, wire_, round_.size());
+    return owner_.scratch(buffer, owner_.round_numel_ * kFloatBytes, wire_, round_.size());
   }
 
   at::Tensor outgoing(int rank) {
@@ -123,7 +131,8 @@ class Communicator::ReduceScatter {
 
   at::Tensor packed(at::ScalarType dtype, int64_t rows) {
     return owner_
-        .scratch(owner_.packed_, owner_.size_ * owner_.round_numel_, dtype, rows * round_.size())
+        .scratch(owner_.packed_, owner_.size_ * owner_.round_numel_ * kFloatBytes, dtype,
+                 rows * round_.size())
         .view({rows, round_.size()});
   }
 
@@ -141,7 +150,7 @@ class Communicator::ReduceScatter {
       if (term.factor == 0) continue;
       addends.push_back({term.received.empty() ? slices_.get() : &term.received, term.factor});
     }
-    owner_.deposit(unit_, part_of(owner_.rank_), keep_, std::move(addends), weight_);
+    owner_.deposit(unit_, part_of(owner_.rank_), contribution_, std::move(addends), weight_);
   }
 
   Communicator& owner_;
@@ -150,7 +159,7 @@ class Communicator::ReduceScatter {
   at::ScalarType wire_;
   std::vector<float> factors_;
   float weight_;
-  bool keep_;
+  Contribution contribution_;
   Range round_;              ///< Within each shard.
   std::vector<Term> terms_;  ///< By rank.
 };
@@ -168,10 +177,16 @@ Communicator::Communicator(Ranks& ranks, const Plan& plan, offload::OffloadConte
 
 offload::Event Communicator::reduce_scatter(Unit& unit, std::shared_ptr<const GradSlices> slices,
                                             at::ScalarType wire, std::vector<float> factors,
-                                            bool keep) {
-  // The gradients are made here, in the order of the stream that updates from them.
-  return run("reduce", unit, &unit.gradients(),
-             ReduceScatter(*this, unit, std::move(slices), wire, std::move(factors), keep));
+                                            Contribution contribution) {
+  return run("reduce", unit, &prepare_gradients(unit),
+             ReduceScatter(*this, unit, std::move(slices), wire, std::move(factors), contribution));
+}
+
+// On the device they are made here, in the order of the stream that updates from them.
+const offload::Placement& Communicator::prepare_gradients(Unit& unit) const {
+  const offload::Placement& placement = unit.placement().gradients;
+  if (placement == offload::Placement{stream_.device()}) unit.gradients();
+  return placement;
 }
 
 offload::Event Communicator::accumulate(Unit& unit, std::shared_ptr<const GradSlices> slices,
@@ -182,55 +197,68 @@ offload::Event Communicator::accumulate(Unit& unit, std::shared_ptr<const GradSl
     const std::vector<Addend> addends{{slices.get(), factor}};
     for (const GradSlice& out : held) add(out, keep_held, addends);
     for (const Range& part : unit.shard(rank_).chunks(round_numel_)) {
-      deposit(unit, part, keep_own, addends, factor);
+      deposit(unit, part, {.keep = keep_own}, addends, factor);
     }
     return false;
   };
-  return run("accumulate", unit, &unit.gradients(), std::move(work));
+  return run("accumulate", unit, &prepare_gradients(unit), std::move(work));
 }
 
 offload::Event Communicator::all_gather(const Unit& unit, const at::Tensor& whole,
                                         std::vector<offload::Event> after) {
-  const auto work = [&unit, whole](Group& group) {
-    group.all_gather(cut({unit.whole(), whole}, unit.whole()));
-    return false;
-  };
-  return run("all-gather", unit, nullptr, work, std::move(after));
+  return run("all-gather", unit, nullptr, all_gather_of(unit, whole), std::move(after));
+}
+
+offload::Event Communicator::all_gather_when_updated(Unit& unit) {
+  return stream_.run_in_background(
+      traced("all-gather", unit, all_gather_of(unit, unit.weights()[unit.whole()])),
+      {*unit.pending_update});
 }
 
 offload::Event Communicator::gather_weights(Unit& unit, const at::Tensor& whole) {
-  return run("gather", unit, &unit.weights(), [&unit, whole](Group& group) {
+  const auto work = [&unit, whole](Group& group) {
     unit.weights().read(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
     group.all_gather(cut({unit.whole(), whole}, unit.whole()));
     return false;
-  });
+  };
+  if (!unit.pending_update) return run("gather", unit, &unit.placement().weights, work);
+  offload::Event done = run("gather", unit, nullptr, work, {*unit.pending_update});
+  // Otherwise the speed of this rank's CPU would decide its place among the model's own
+  // collectives. See Note [Collectives in the background].
+  if (stream_.launches_kernels()) done.wait_until_issued();
+  return done;
 }
 
 offload::Event Communicator::keep_weights(Unit& unit, const at::Tensor& whole) {
-  return run("write back", unit, &unit.weights(), [&unit, whole](Group& /*group*/) {
+  return run("write back", unit, &unit.placement().weights, [&unit, whole](Group& /*group*/) {
     unit.weights().write(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
     return false;
   });
 }
 
-offload::Event Communicator::run(const char* verb, const Unit& unit, const offload::Array* touched,
-                                 Rounds rounds, std::vector<offload::Event> after) {
+offload::Event Communicator::run(const char* verb, const Unit& unit,
+                                 const offload::Placement* touched, Rounds rounds,
+                                 std::vector<offload::Event> after) {
   const offload::OffloadOptions& options = context_.options();
   std::ranges::move(std::exchange(followed_, {}).events_of_others(), std::back_inserter(after));
-  const bool waits = !after.empty() || (touched != nullptr && !touched->rests_on(at::kCPU));
+  const bool waits = !after.empty() || (touched != nullptr && touched->tier() != MemoryTier::host);
   // A trace has one span for the whole.
   if (stream_.stages() && !waits && !options.spans && !options.synchronous) {
     return stream_.run_staged(std::move(rounds));
   }
-  auto traced = [verb, &unit, &options, rounds = std::move(rounds)](Group& group) {
+  offload::Event done = stream_.run(traced(verb, unit, std::move(rounds)), std::move(after));
+  if (options.synchronous) done.wait();
+  return done;
+}
+
+std::function<void(Group&)> Communicator::traced(const char* verb, const Unit& unit,
+                                                 Rounds rounds) const {
+  return [verb, &unit, &options = context_.options(), rounds = std::move(rounds)](Group& group) {
     timed(options.spans, offload::Lane::collectives, verb, unit.name(), unit.bytes(), [&] {
       for (bool more = true; more;) more = rounds(group);
       if (options.synchronous) offload::Event::now(options.device).wait();
     });
   };
-  offload::Event done = stream_.run(std::move(traced), std::move(after));
-  if (options.synchronous) done.wait();
-  return done;
 }
 
 void Communicator::catch_up() {
@@ -272,22 +300,33 @@ void Communicator::add(const GradSlice& out, bool keep, const std::vector<Addend
   sum_up(sums);
 }
 
-void Communicator::deposit(Unit& unit, Range part, bool keep, std::vector<Addend> addends,
-                           float weight) {
-  offload::Array& gradients = unit.gradients();
-  if (gradients.rests_on(stream_.device())) return add({part, gradients[part]}, keep, addends);
+void Communicator::deposit(Unit& unit, Range part, Contribution contribution,
+                           std::vector<Addend> addends, float weight) {
+  const at::Device device = stream_.device();
+  if (unit.placement().gradients == offload::Placement{device}) {
+    return add({part, unit.gradients()[part]}, contribution.keep, addends);
+  }
   // What leaves the device is a mean, which the model's dtype can hold, and is scaled on arrival.
   for (Addend& addend : addends) addend.factor /= weight;
-  const at::Tensor mean = scratch(mean_, round_numel_, unit.plan().dtype, part.size());
+  if (!device.is_cpu()) std::ranges::rotate(outgoing_, outgoing_.begin() + 1);
+  auto& [buffer, gone] = outgoing_[0];
+  gone.join(device);
+  const at::ScalarType dtype = unit.plan().dtype;
+  const at::Tensor mean = scratch(
+      buffer, round_numel_ * static_cast<int64_t>(c10::elementSize(dtype)), dtype, part.size());
   add({part, mean}, /*keep=*/false, addends);
-  gradients.accumulate(part, mean, weight, keep);
+  gone = unit.gradient_shard().receive(part, mean, weight, contribution, unit.parameters);
 }
 
-at::Tensor Communicator::scratch(at::Tensor& buffer, int64_t capacity, at::ScalarType dtype,
+int64_t Communicator::unmade_outgoing_bytes(int64_t element_bytes) const {
+  const auto is_unmade = [](const Outgoing& each) { return !each.buffer.defined(); };
+  return std::ranges::count_if(outgoing_, is_unmade) * round_numel_ * element_bytes;
+}
+
+at::Tensor Communicator::scratch(at::Tensor& buffer, int64_t bytes, at::ScalarType dtype,
                                  int64_t numel) {
-  if (!buffer.defined()) {
-    buffer =
-        context_.tracker().allocate(MemoryKind::buffers, stream_.device(), at::kFloat, capacity);
+  if (!buffer.defined() || buffer.numel() < bytes) {
+    buffer = context_.tracker().allocate(MemoryKind::buffers, stream_.device(), at::kByte, bytes);
   }
   return buffer.view(dtype).narrow(0, 0, numel);
 }

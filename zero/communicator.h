@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <vector>
 
@@ -35,10 +36,11 @@ class Communicator {
   Communicator(Ranks& ranks, const Plan& plan, offload::OffloadContext& context);
 
   /// Collective. Adds, to this rank's shard of the unit's gradients, `factors[rank]` times what
-  /// each rank's `slices` have there, or overwrites it unless `keep`. The sums are always in fp32;
-  /// the values travel in `wire`'s dtype or a wider one.
+  /// each rank's `slices` have there, or overwrites it, as `contribution` says. The sums are always
+  /// in fp32; the values travel in `wire`'s dtype or a wider one.
   offload::Event reduce_scatter(Unit& unit, std::shared_ptr<const GradSlices> slices,
-                                at::ScalarType wire, std::vector<float> factors, bool keep);
+                                at::ScalarType wire, std::vector<float> factors,
+                                Contribution contribution);
 
   /// Adds `factor` times `slices` to this rank's shard of the gradients and, for the other ranks'
   /// shards, to `held`. Each is overwritten unless it is to be kept.
@@ -48,7 +50,11 @@ class Communicator {
   /// Collective. Fills the other ranks' shards of `whole`, a unit, from theirs.
   offload::Event all_gather(const Unit& unit, const at::Tensor& whole,
                             std::vector<offload::Event> after = {});
-  /// Collective. Fills `whole` from the weights of a sharded unit.
+  /// The same for the weights of a pending unit. It goes on after the collective call, until
+  /// `finish_background`.
+  offload::Event all_gather_when_updated(Unit& unit);
+  void finish_background() { stream_.finish_background(); }
+  /// Collective. Fills `whole` from the weights of a sharded unit, once they are updated.
   offload::Event gather_weights(Unit& unit, const at::Tensor& whole);
   /// The reverse, for this rank's shard.
   offload::Event keep_weights(Unit& unit, const at::Tensor& whole);
@@ -58,6 +64,9 @@ class Communicator {
   void follow_current_stream() { followed_.add_current(stream_.device()); }
   /// Follows the other streams at once, since the model may destroy them after its pass.
   void catch_up();
+
+  /// What it has yet to allocate on the device if gradients of this element size are to leave it.
+  int64_t unmade_outgoing_bytes(int64_t element_bytes) const;
 
   /// Advances what is under way. See Note [Staged work].
   void poll() { stream_.poll(); }
@@ -71,17 +80,26 @@ class Communicator {
 
   class ReduceScatter;
 
-  /// `touched` is the array that the rounds read or write, if any.
-  offload::Event run(const char* verb, const Unit& unit, const offload::Array* touched,
+  /// A mean on its way off the device.
+  struct Outgoing {
+    at::Tensor buffer;
+    offload::Event gone;
+  };
+
+  /// `touched` is where the array rests that the rounds read or write, if there is one.
+  offload::Event run(const char* verb, const Unit& unit, const offload::Placement* touched,
                      Rounds rounds, std::vector<offload::Event> after = {});
+  std::function<void(Group&)> traced(const char* verb, const Unit& unit, Rounds rounds) const;
+  const offload::Placement& prepare_gradients(Unit& unit) const;
   void add(const GradSlice& out, bool keep, const std::vector<Addend>& addends) const;
   void sum_up(std::span<const offload::TensorSum> sums) const;
   static void plan_sums(std::vector<offload::TensorSum>& sums, const GradSlice& out, bool keep,
                         const std::vector<Addend>& addends);
   /// The sum of the addends is `weight` times a mean of gradients.
-  void deposit(Unit& unit, Range part, bool keep, std::vector<Addend> addends, float weight);
-  /// The start of an fp32 buffer of `capacity` elements, which is made when it is first needed.
-  at::Tensor scratch(at::Tensor& buffer, int64_t capacity, at::ScalarType dtype, int64_t numel);
+  void deposit(Unit& unit, Range part, Contribution contribution, std::vector<Addend> addends,
+               float weight);
+  /// The start of a buffer of `bytes` or more, which is made when it is first needed.
+  at::Tensor scratch(at::Tensor& buffer, int64_t bytes, at::ScalarType dtype, int64_t numel);
 
   int rank_;
   int size_;
@@ -92,7 +110,8 @@ class Communicator {
   bool packs_;
   bool keeps_16_bits_;  ///< See Note [Sums of 16-bit gradients].
   at::Tensor packed_;
-  at::Tensor mean_;
+  /// Used in turn. A gather queues behind a wait for one, so there are enough for a large tensor.
+  std::array<Outgoing, 4> outgoing_;
   std::vector<at::Tensor> outboxes_;
   std::vector<at::Tensor> inboxes_;
   offload::StreamSet followed_;  ///< Since the last work, which the next one follows anyway.

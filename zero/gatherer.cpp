@@ -31,13 +31,18 @@ struct Gatherer::Slot : Task {
   Slot(Gatherer& owner, Unit& of) : gatherer(owner), unit(of) {}
 
   int64_t numel() const { return unit.whole().size(); }
-  Precedence precedence() const override {
-    const bool fits = numel() <= gatherer.shards_.plan().prefetch_numel;
-    return fits ? Precedence::leads : Precedence::keeps_place;
+  bool yields() const override { return false; }
+  // No further than it is sure to be due, or a reduction behind it would waste it.
+  int lead() const override {
+    const int64_t budget = gatherer.shards_.plan().large_prefetch_numel;
+    if (budget >= kUnitsAhead * gatherer.largest_numel_) return kUnitsAhead;
+    return numel() <= budget ? 1 : 0;
   }
   bool due() const override {
-    return !memory.defined() &&
-           gatherer.prefetched_numel_ + numel() <= gatherer.shards_.plan().prefetch_numel;
+    const Plan& plan = gatherer.shards_.plan();
+    const bool few = std::ssize(gatherer.prefetched_) < kUnitsAhead;
+    return !memory.defined() && gatherer.prefetched_numel_ + numel() <=
+                                    (few ? plan.large_prefetch_numel : plan.prefetch_numel);
   }
   void issue(bool wanted) override { gatherer.issue(*this, wanted); }
 
@@ -82,6 +87,7 @@ Gatherer::Gatherer(Shards& shards, WeightSink sink)
     if (!unit.plan().shards_weights) continue;
     Slot& slot = *(slots_[&unit] = std::make_unique<Slot>(*this, unit));
     slot.id = order_.enrol(slot);
+    largest_numel_ = std::max(largest_numel_, slot.numel());
     slot.capacity =
         largest[size_class(unit)] / static_cast<int64_t>(c10::elementSize(unit.plan().dtype));
     for (const Parameter* each : unit.parameters) registry().slots[&each->storage()] = &slot;
@@ -156,8 +162,9 @@ void Gatherer::on_operator(const OperatorCall& call) {
   c10::SmallVector<Need, 4> needed;
   {
     const std::shared_lock lock(registry().mutex);
+    const bool in_pass = !registry().passes.empty();  // Otherwise it is here only to be watched.
     call.for_each_tensor([&](const at::Tensor& tensor, bool written) {
-      if (!tensor.has_storage()) return;
+      if (!in_pass || !tensor.has_storage()) return;
       const auto found = registry().slots.find(tensor.storage().unsafeGetStorageImpl());
       if (found == registry().slots.end()) return;
       const auto [storage, slot] = *found;
@@ -295,7 +302,10 @@ void Gatherer::release_all() {
 void Gatherer::end(Pass pass) {
   for (Slot* slot : used_) slot->audited.reset();  // Nothing may throw here.
   while (!prefetched_.empty()) release(*prefetched_.front());
-  release_down_to(pass == Pass::forward ? shards_.plan().keep_numel : 0);
+  const Plan& plan = shards_.plan();
+  const int64_t last = used_.empty() ? 0 : used_.back()->numel();
+  release_down_to(pass == Pass::forward ? std::clamp(last, plan.keep_numel, plan.large_keep_numel)
+                                        : 0);
   for (Slot* slot : used_) {
     if (slot->pins == 0) hide(*slot);
   }

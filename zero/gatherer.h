@@ -76,6 +76,7 @@ class Gatherer {
   CollectiveOrder& order_;
   WeightSink sink_;
   std::map<const Unit*, std::unique_ptr<Slot>> slots_;
+  int64_t largest_numel_ = 0;
   std::list<Slot*> used_;  ///< The most recently used last.
   int64_t used_numel_ = 0;
   std::deque<Slot*> prefetched_;

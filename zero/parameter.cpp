@@ -94,8 +94,8 @@ void Parameter::bind(const at::Tensor& memory) const {
   for (c10::StorageImpl* each : storages()) occupy(*each, shared_pointer(memory, range.begin));
 }
 
-void Parameter::unbind() const {
-  for (c10::StorageImpl* each : storages()) vacate(*each, absence_);
+void Parameter::unbind(const std::string& message) const {
+  for (c10::StorageImpl* each : storages()) vacate(*each, message);
 }
 
 c10::SmallVector<c10::StorageImpl*, 2> Parameter::storages() const {

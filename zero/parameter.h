@@ -35,7 +35,9 @@ class Parameter {
   void take_over(const at::TensorOptions& options, bool keep_storage);
   /// Points it at its segment of `memory`, a whole unit, which it then keeps alive.
   void bind(const at::Tensor& memory) const;
-  void unbind() const;
+  /// Any access then throws that it is sharded, or else `message`.
+  void unbind() const { unbind(absence_); }
+  void unbind(const std::string& message) const;
   /// All that `bind` points at the unit.
   c10::SmallVector<c10::StorageImpl*, 2> storages() const;
   c10::StorageImpl& storage() const { return *home_.storage().unsafeGetStorageImpl(); }
@@ -62,6 +64,8 @@ class Parameter {
   uint32_t adoptions = 0;  ///< Times that it was moved, which its version does not count.
   int64_t steps = 0;       ///< Fused updates that its optimizer state has seen.
   bool updated = false;    ///< By any optimizer, in this run.
+  /// Its master rounds to the weight that `Unit::updated_checksum` is of.
+  bool master_is_current = false;
 
  private:
   bool is_in_order(const at::Tensor& whole) const;

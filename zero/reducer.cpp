@@ -36,7 +36,7 @@ struct Reducer::Bucket : Task {
 
   bool due() const override { return complete && !arrived.empty(); }
   void issue(bool /*wanted*/) override { reducer.issue(*this); }
-  Precedence precedence() const override { return Precedence::yields; }
+  bool yields() const override { return true; }
 
   Reducer& reducer;
   Unit& unit;
@@ -46,6 +46,7 @@ struct Reducer::Bucket : Task {
   size_t arrivals = 0;  ///< In this backward.
   size_t expected = 0;  ///< As many as in the last backward that brought any.
   bool complete = false;
+  int64_t latest_gradient = 0;  ///< Its number among all that the reducer has taken.
 
   bool filled = false;  ///< The unit's gradients belong to this window.
   bool holding = false;
@@ -81,6 +82,7 @@ void Reducer::take(const Parameter& parameter, const at::Tensor& gradient) {
   if (pass_.factors[shards_.ranks().rank()] == 0) return;
   Bucket& bucket = *bucket_of_[parameter.index];
   used_[parameter.index] = 1;
+  bucket.latest_gradient = ++gradients_taken_;
   if (!parameter.range.empty()) {
     keep(bucket, {parameter.range, parameter.flatten(in_memory(gradient))});
   }
@@ -199,7 +201,7 @@ offload::Event Reducer::reduce_scatter(Bucket& bucket, std::shared_ptr<const Gra
   Unit& unit = bucket.unit;
   offload::Event done = shards_.communicator().reduce_scatter(
       unit, std::move(slices), plan.communication.value_or(dtype), std::move(factors),
-      /*keep=*/std::exchange(bucket.filled, true));
+      {.keep = std::exchange(bucket.filled, true), .last = pass_.last});
   if (!plan.shards_state() && shards_.ranks().size() > 1) {
     shards_.communicator().all_gather(unit, unit.gradients()[unit.whole()]);
   }
@@ -241,14 +243,31 @@ void Reducer::track(offload::Event done, std::shared_ptr<const GradSlices> slice
 bool Reducer::has_sums(size_t parameter) const { return bucket_of_[parameter]->filled; }
 
 GradientUsage Reducer::usage() const {
-  GradientUsage own{used_, {}};
+  GradientUsage own{used_, {}, {}};
   own.held.reserve(buckets_.size());
-  for (const auto& bucket : buckets_) own.held.push_back(bucket->holding ? 1 : 0);
+  for (const auto& bucket : buckets_) {
+    if (bucket->latest_gradient > 0) own.order.push_back(static_cast<int32_t>(own.held.size()));
+    own.held.push_back(bucket->holding ? 1 : 0);
+  }
+  std::ranges::sort(own.order, std::greater(),
+                    [this](int32_t unit) { return buckets_[unit]->latest_gradient; });
   return own;
 }
 
 std::vector<bool> Reducer::used_by_any(std::span<const GradientUsage> all) {
   return on_any_rank(all, &GradientUsage::used);
+}
+
+std::vector<int32_t> Reducer::forward_order(std::span<const GradientUsage> all) {
+  std::vector<bool> listed(all.front().held.size());
+  std::vector<int32_t> order;
+  const auto add = [&](int32_t unit) {
+    if (!listed.at(unit)) order.push_back(unit);
+    listed[unit] = true;
+  };
+  for (const GradientUsage& each : all) std::ranges::for_each(each.order, add);
+  for (int32_t unit = 0; unit < std::ssize(listed); ++unit) add(unit);
+  return order;
 }
 
 bool Reducer::send_rest(std::span<const GradientUsage> all) {

@@ -18,14 +18,18 @@ struct BackwardPass {
   std::vector<float> factors;  ///< Of each rank's gradients. 0 drops them.
   bool no_sync = false;        ///< Gradients are held. The same throughout a window.
   bool sends = true;
+  bool last = true;  ///< The window is expected to end with it.
 };
 
 /// What one rank has seen in a window.
 struct GradientUsage {
-  static auto fields(auto& self) { return std::tie(self.used, self.held); }
+  static auto fields(auto& self) { return std::tie(self.used, self.held, self.order); }
 
   std::vector<uint8_t> used;  ///< By parameter: it has had a gradient.
   std::vector<uint8_t> held;  ///< By unit: some of its gradients have not been sent.
+  /// The units that have had gradients, from the last to get one to the first. Autograd retraces
+  /// the forward, so that is the order in which the forward first used them.
+  std::vector<int32_t> order;
 };
 
 /// Sums the gradients of an accumulation window into the units. See Note [Additive reduction].
@@ -49,6 +53,8 @@ class Reducer {
   GradientUsage usage() const;
   /// Which parameters have had a gradient on some rank.
   static std::vector<bool> used_by_any(std::span<const GradientUsage> all);
+  /// Every unit once, in about the order in which the ranks' next forward will need them.
+  static std::vector<int32_t> forward_order(std::span<const GradientUsage> all);
   /// Inside a collective call. Sends what any rank still holds, and returns whether there was some.
   bool send_rest(std::span<const GradientUsage> all);
   /// Inside a collective call. Completes the owned gradients, and returns `used_by_any`.
@@ -81,6 +87,7 @@ class Reducer {
   std::vector<std::unique_ptr<Bucket>> buckets_;
   std::vector<Bucket*> bucket_of_;  ///< By parameter.
   std::vector<uint8_t> used_;
+  int64_t gradients_taken_ = 0;
   BackwardPass pass_;
   std::optional<c10::Stream> home_;  ///< The caller's, in whose order gradients are freed.
   offload::StreamSet sources_;       ///< Of this pass's gradients.

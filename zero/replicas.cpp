@@ -25,24 +25,28 @@ std::optional<uint64_t> idle_version(const Unit& unit) {
 
 }  // namespace
 
-uint32_t Replicas::digest() {
-  if (shards_.ranks().size() == 1) return 0;
+std::function<uint32_t()> Replicas::start_digest() {
+  if (shards_.ranks().size() == 1) return [] { return 0U; };
   const bool thorough = digests_++ % kUpdatesBetweenIdleChecks == 0;
   std::vector<at::Tensor> weights;
-  std::vector<Idle*> results;
+  std::vector<std::pair<Idle*, std::optional<uint64_t>>> results;
   auto idle = idle_.begin();
   for (Unit& unit : shards_.units()) {
     Idle& last = *idle++;
     if (unit.plan().shards_weights) continue;
     const std::optional<uint64_t> version = idle_version(unit);
     if (!thorough && version && version == last.version) continue;
-    last.version = version;
     weights.push_back(unit.weights()[unit.whole()]);
-    results.push_back(&last);
+    results.emplace_back(&last, version);
   }
-  const std::vector<uint32_t> sums = shards_.checksums(weights);
-  for (size_t i = 0; i < sums.size(); ++i) results[i]->checksum = sums[i];
+  return [this, results, checksums = shards_.start_checksums(weights)] {
+    const std::vector<uint32_t> sums = checksums();
+    for (size_t i = 0; i < sums.size(); ++i) *results[i].first = {results[i].second, sums[i]};
+    return digest();
+  };
+}
 
+uint32_t Replicas::digest() const {
   uint32_t digest = 0;
   uint32_t place = 0;
   for (const Idle& each : idle_) digest += kernels::checksum_term(each.checksum, place++);

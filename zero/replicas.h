@@ -25,8 +25,9 @@ class Replicas {
  public:
   explicit Replicas(Shards& shards) : shards_(shards), idle_(shards.units().size()) {}
 
-  /// Of the whole model, for the ranks to exchange before each update.
-  uint32_t digest();
+  /// Starts one of the whole model, for the ranks to exchange before each update. The result waits
+  /// for the device if it has to.
+  std::function<uint32_t()> start_digest();
   /// `require_same` for all parameters, unless the digests of all ranks are equal.
   void compare(const std::vector<uint32_t>& digests);
 
@@ -46,6 +47,8 @@ class Replicas {
     std::optional<uint64_t> version;
     uint32_t checksum = 0;
   };
+
+  uint32_t digest() const;
 
   Shards& shards_;
   std::vector<Idle> idle_;  ///< By unit.

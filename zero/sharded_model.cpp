@@ -13,7 +13,10 @@ ShardedModel::ShardedModel(Ranks& ranks, const Plan& plan, offload::OffloadOptio
   context_.tracker().count(MemoryKind::buffers, MemoryTier::host, ranks.transport().buffer_bytes());
 }
 
-ShardedModel::~ShardedModel() { context_.drain(); }
+ShardedModel::~ShardedModel() {
+  updater_.wait_or_warn();
+  context_.drain();
+}
 
 void ShardedModel::take_over(std::span<const ParameterSpec> specs,
                              std::span<const PlannedUnit> units, const Shards::Source& source,
@@ -60,8 +63,9 @@ void ShardedModel::hand_back() {
   }
 }
 
-void ShardedModel::forward(const std::function<void()>& work) const {
+void ShardedModel::forward(const std::function<void()>& work) {
   Gatherer::run(ranks(), Gatherer::Pass::forward, work);
+  updater_.wait();
 }
 
 void ShardedModel::backward(const at::Tensor& loss, bool retain_graph) {
@@ -69,6 +73,7 @@ void ShardedModel::backward(const at::Tensor& loss, bool retain_graph) {
 }
 
 void ShardedModel::wait() {
+  updater_.wait();
   gatherer_->release_all();
   ranks().stream(plan().device).finish();
 }

@@ -11,6 +11,7 @@
 #include "zero/reducer.h"
 #include "zero/replicas.h"
 #include "zero/shards.h"
+#include "zero/updater.h"
 
 namespace tessera::zero {
 
@@ -38,13 +39,13 @@ class ShardedModel {
   void hand_back();
 
   /// Inside a collective call. Runs `work` with operators gathering the sharded weights that they
-  /// use.
-  void forward(const std::function<void()>& work) const;
+  /// use, and then ends a pending update.
+  void forward(const std::function<void()>& work);
   /// The same for autograd, between `Reducer::begin` and `Reducer::end`.
   void backward(const at::Tensor& loss, bool retain_graph);
 
-  /// Releases gathered weights, and orders what the caller issues next after all collectives so
-  /// far. Call it before the shards are read or written.
+  /// Ends a pending update, releases gathered weights, and orders what the caller issues next after
+  /// all collectives so far. Call it before the shards are read or written.
   void wait();
   /// Takes in parameters that `set_data` or `torch::load` gave other memory.
   void adopt_moved();
@@ -64,6 +65,7 @@ class ShardedModel {
   Shards& shards() { return shards_; }
   Gatherer& gatherer() { return *gatherer_; }
   Reducer& reducer() { return *reducer_; }
+  Updater& updater() { return updater_; }
   Replicas& replicas() { return *replicas_; }
   GradientHooks& hooks() { return *hooks_; }
 
@@ -71,6 +73,7 @@ class ShardedModel {
   std::optional<offload::CpuCachingAllocator> cpu_allocator_;
   offload::OffloadContext context_;
   Shards shards_;
+  Updater updater_{shards_};
   std::optional<Gatherer> gatherer_;
   std::optional<Reducer> reducer_;
   std::optional<Replicas> replicas_;

@@ -6,6 +6,7 @@
 
 #include "offload/compute.h"
 #include "offload/host/heap.h"
+#include "offload/host_copy.h"
 #include "tessera/error.h"
 #include "zero/intercept/intercept.h"
 
@@ -16,19 +17,40 @@ at::Tensor segment(const Parameter& parameter, const at::Tensor& flat, Range par
   return flat.narrow(0, part.begin - parameter.range.begin, part.size());
 }
 
+/// What stays on the device is updated at once, so it is best the part that forward needs first,
+/// and the persistent weights, whose update is never overlapped.
+void offload_state(std::span<PlannedUnit> units, std::span<const ParameterSpec> parameters,
+                   const Plan& plan) {
+  double trained = 0;
+  for (const ParameterSpec& each : parameters) {
+    if (!each.frozen) trained += static_cast<double>(each.tensor.numel());
+  }
+  double offloaded = 0;
+  for (const bool persistent : {false, true}) {
+    for (auto unit = units.rbegin(); unit != units.rend(); ++unit) {
+      const ParameterSpec& first = parameters[unit->layout.items.front()];
+      if (first.persistent != persistent) continue;
+      if (!first.frozen && offloaded >= plan.offload_ratio * trained) continue;
+      UnitPlacement& placement = unit->plan.placement;
+      placement.state = *plan.offloaded_state;
+      placement.gradients = plan.shards_weights() ? placement.state : offload::Placement{};
+      for (const Range& range : unit->layout.ranges) {
+        if (!first.frozen) offloaded += static_cast<double>(range.size());
+      }
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, const Plan& plan,
                                     int rank, int ranks) {
   std::vector<LayoutItem> items;
-  double trained = 0;
   for (const ParameterSpec& each : parameters) {
     const int family = static_cast<int>(each.dtype) * 4 + each.frozen * 2 + each.persistent;
     items.push_back({each.name, each.tensor.numel(), family, each.unit, each.flat});
-    if (!each.frozen) trained += static_cast<double>(each.tensor.numel());
   }
   std::vector<PlannedUnit> units;
-  double passed = 0;
   for (UnitLayout& layout : lay_out(items, plan.unit_numel, ranks)) {
     const ParameterSpec& first = parameters[layout.items.front()];
     UnitPlan unit{.dtype = first.dtype,
@@ -36,18 +58,14 @@ std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, c
                   .rank = rank,
                   .ranks = ranks,
                   .shards_state = plan.shards_state(),
-                  .shards_weights = plan.shards_weights() && !first.persistent};
-    unit.weights = unit.gradients = unit.state = {plan.device};
-    if (unit.shards_weights && plan.offloaded_weights) unit.weights = *plan.offloaded_weights;
-    if (plan.offloaded_state && (first.frozen || passed < plan.offload_ratio * trained)) {
-      unit.state = *plan.offloaded_state;
-      unit.gradients = plan.shards_weights() ? unit.state : offload::Placement{};
-    }
-    for (const Range& range : layout.ranges) {
-      if (!first.frozen) passed += static_cast<double>(range.size());
+                  .shards_weights = plan.shards_weights() && !first.persistent,
+                  .placement = {{plan.device}, {plan.device}, {plan.device}}};
+    if (unit.shards_weights && plan.offloaded_weights) {
+      unit.placement.weights = *plan.offloaded_weights;
     }
     units.push_back({std::move(layout), std::move(unit)});
   }
+  if (plan.offloaded_state) offload_state(units, parameters, plan);
   return units;
 }
 
@@ -123,11 +141,14 @@ void Shards::adopt(Parameter& parameter, const at::Tensor& whole) {
   parameter.move_back();
 }
 
-std::vector<uint32_t> Shards::checksums(std::span<const at::Tensor> values) const {
+std::function<std::vector<uint32_t>()> Shards::start_checksums(
+    std::span<const at::Tensor> values) const {
   const PauseInterception pause;
-  const at::Tensor sums = offload::checksum(values, context_.options().threads).cpu();
-  const auto* first = static_cast<const uint32_t*>(sums.const_data_ptr());
-  return {first, first + values.size()};
+  return [copy = offload::HostCopy(offload::checksum(values, context_.options().threads))] {
+    const at::Tensor& sums = copy.get();
+    const auto* first = static_cast<const uint32_t*>(sums.const_data_ptr());
+    return std::vector(first, first + sums.numel());
+  };
 }
 
 at::Tensor Shards::collect(const Parameter& parameter, int to, at::Device device,
@@ -193,7 +214,7 @@ void Shards::distribute_values(const Parameter& parameter, int from, const at::T
 void Shards::assign(Parameter& parameter, const at::Tensor& flat) {
   Unit& unit = *parameter.unit;
   parameter.writes = 0;
-  if (unit.kept() == unit.owned()) return distribute_values(parameter, 0, flat, at::kFloat);
+  if (!has_copies(unit)) return distribute_values(parameter, 0, flat, at::kFloat);
   const at::Tensor whole = flat.defined() ? flat : at::empty({parameter.range.size()}, at::kFloat);
   ranks_.broadcast(whole, 0);
   unit.weights().write(parameter.range, whole.to(unit.plan().dtype));
@@ -202,7 +223,7 @@ void Shards::assign(Parameter& parameter, const at::Tensor& flat) {
 }
 
 void Shards::all_gather_weights(Unit& unit) {
-  if (ranks_.size() == 1 || unit.kept() == unit.owned()) return;
+  if (!has_copies(unit)) return;
   communicator_.all_gather(unit, unit.weights()[unit.whole()],
                            unit.weights().pending(unit.owned(), offload::Access::read));
 }

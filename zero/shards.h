@@ -48,6 +48,8 @@ class Shards {
 
   Ranks& ranks() const { return ranks_; }
   const Plan& plan() const { return plan_; }
+  /// Only while optimizers that step whole tensors have no state.
+  void step_whole_tensors_on_the_device() { plan_.offloaded_state.reset(); }
   offload::OffloadContext& context() const { return context_; }
   Communicator& communicator() { return communicator_; }
   std::deque<Parameter>& parameters() { return parameters_; }
@@ -57,8 +59,11 @@ class Shards {
   /// storage. `whole` is its unit's gathered memory, if it has any.
   void adopt(Parameter& parameter, const at::Tensor& whole = {});
 
-  /// Of contiguous tensors on one device, for which it waits.
-  std::vector<uint32_t> checksums(std::span<const at::Tensor> values) const;
+  /// Of contiguous tensors on one device. The result waits for it if it has to.
+  std::function<std::vector<uint32_t>()> start_checksums(std::span<const at::Tensor> values) const;
+  std::vector<uint32_t> checksums(std::span<const at::Tensor> values) const {
+    return start_checksums(values)();
+  }
   uint32_t checksum(const at::Tensor& values) const { return checksums({&values, 1}).front(); }
 
   // The rest is for `CollectiveOrder::run_collectives`. Flat tensors are in the order of the unit.
@@ -79,7 +84,9 @@ class Shards {
   /// Gives every rank rank 0's `flat`, in fp32 on the host, and touches no other parameter.
   void assign(Parameter& parameter, const at::Tensor& flat);
 
-  /// Starts to send the owned weights to the ranks that keep a copy of them.
+  /// Whether other ranks keep a copy of the weights that this one owns.
+  bool has_copies(const Unit& unit) const { return unit.kept() != unit.owned(); }
+  /// Starts to send them the owned weights.
   void all_gather_weights(Unit& unit);
 
  private:

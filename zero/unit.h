@@ -1,11 +1,14 @@
 #pragma once
 
 #include <array>
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "kernels/rules.h"
 #include "offload/array.h"
+#include "zero/gradient_shard.h"
 #include "zero/layout.h"
 #include "zero/parameter.h"
 
@@ -14,6 +17,14 @@
 // it rounds to that weight. So an edit by any route wins, and masters can start as zeros.
 namespace tessera::zero {
 
+struct UnitPlacement {
+  bool operator==(const UnitPlacement&) const = default;
+
+  offload::Placement weights = {};
+  offload::Placement gradients = {};
+  offload::Placement state = {};  ///< The update runs on its device.
+};
+
 struct UnitPlan {
   at::ScalarType dtype = at::kFloat;
   at::ScalarType gradient_dtype = at::kFloat;
@@ -21,9 +32,7 @@ struct UnitPlan {
   int ranks = 1;
   bool shards_state = false;
   bool shards_weights = false;
-  offload::Placement weights = {};
-  offload::Placement gradients = {};
-  offload::Placement state = {};  ///< The update runs on its device.
+  UnitPlacement placement = {};
 };
 
 /// A flat run of parameters that is reduced, updated and gathered as one. All its arrays are
@@ -34,6 +43,7 @@ class Unit {
 
   const std::string& name() const { return name_; }
   const UnitPlan& plan() const { return plan_; }
+  const UnitPlacement& placement() const { return plan_.placement; }
   Range whole() const { return {0, numel_}; }
   /// The part whose gradient `rank` sums.
   Range shard(int rank) const;
@@ -45,14 +55,25 @@ class Unit {
   int64_t bytes() const { return numel_ * static_cast<int64_t>(c10::elementSize(plan_.dtype)); }
 
   offload::Array& weights() { return weights_; }
+  GradientShard& gradient_shard() { return gradients_; }
   // These hold the owned part, and start as zeros when they are first asked for.
-  offload::Array& gradients();
+  offload::Array& gradients() { return gradients_.sums(); }
   offload::Array& masters();
   offload::Array& state(int slot);
   bool needs_masters() const { return plan_.dtype != at::kFloat; }
   bool has_masters() const { return static_cast<bool>(masters_); }
   bool has_state(int slot) const { return static_cast<bool>(state_.at(slot)); }
 
+  /// A further fp32 array of the owned part. It rests with the state for as long as it lives.
+  std::shared_ptr<offload::Array> add_state();
+  int64_t added_states() const;
+  /// The same on all ranks, since it counts those that have gone too.
+  int64_t states_ever_added() const { return std::ssize(added_); }
+
+  /// Adds, by tier, what it has allocated so far and `move_to` may move.
+  void count_movable_bytes(std::array<int64_t, kMemoryTiers>& bytes) const;
+  /// Waits until all its arrays are there. Only sharded weights and gradients can move.
+  void move_to(const UnitPlacement& placement);
   /// Frees all but the weights.
   void drop_state();
 
@@ -62,19 +83,23 @@ class Unit {
   void write_values(Range part, const at::Tensor& values);
 
   std::vector<Parameter*> parameters;
+  /// Set while the update is pending. Until it passes, the worker alone uses the unit's arrays.
+  std::optional<offload::Event> pending_update;
+  /// Of the owned weights as the last update left them. See Note [Edits under offload].
+  at::Tensor updated_checksum;
 
  private:
-  offload::Array& made(offload::Array& array, MemoryKind kind, const offload::Placement& placement,
-                       at::ScalarType dtype);
+  offload::Array& made(offload::Array& array, MemoryKind kind);
 
   offload::OffloadContext& context_;
   std::string name_;
   int64_t numel_;
   UnitPlan plan_;
   offload::Array weights_;
-  offload::Array gradients_;
+  GradientShard gradients_;
   offload::Array masters_;
   std::array<offload::Array, kernels::kStateSlots> state_;
+  std::vector<std::weak_ptr<offload::Array>> added_;
 };
 
 /// A part of `array` as a new fp32 tensor.

@@ -6,6 +6,7 @@
 
 #include "engine/config/batch.h"
 #include "engine/config/estimate.h"
+#include "engine/config/key.h"
 #include "engine/config/node.h"
 #include "tessera/error.h"
 
@@ -21,9 +22,12 @@ double suffix_factor(std::string_view suffix) {
   return letter == "t" ? 1e12 : 0;
 }
 
-void collect_autos(const Cursor& at, std::vector<std::string>& paths) {
+void collect_autos(const Cursor& at, const Key* key, std::vector<std::string>& paths) {
+  if (key != nullptr && key->takes_auto()) return;
   if (at.node().is_auto()) return paths.push_back(at.path());
-  for (const Cursor& item : at.items()) collect_autos(item, paths);
+  for (const Cursor& item : at.items()) {
+    collect_autos(item, key != nullptr ? key->child(item.node().key) : nullptr, paths);
+  }
 }
 
 /// A value without quotes, or `otherwise` where there is none.
@@ -66,8 +70,9 @@ std::string summary_of(const Resolved& resolved, int ranks) {
                    shown(root["gradient_accumulation_steps"]) + ")");
   row("precision", precision_text(root));
   row("stage", shown(root["zero_optimization"]["stage"]) +
-                   offload_text("optimizer", zero.offload_optimizer) +
-                   offload_text("weights", zero.offload_param));
+                   (zero.auto_placement ? ", placed automatically"
+                                        : offload_text("optimizer", zero.offload_optimizer) +
+                                              offload_text("weights", zero.offload_param)));
   row("optimizer", algorithm_text(root["optimizer"], "none; pass one in code to train"));
   row("scheduler", algorithm_text(root["scheduler"], "none"));
   return out.str();
@@ -84,7 +89,7 @@ Checked check(const Config& config, const CheckOptions& options) {
         {LogLevel::notice, "the batch sizes fit only " + std::to_string(ranks) + " ranks"});
   }
   std::vector<std::string> autos;
-  collect_autos(Cursor(Access::root(resolved.config)), autos);
+  collect_autos(Cursor(Access::root(resolved.config)), &root_key(), autos);
   if (!autos.empty()) {
     resolved.remarks.push_back(
         {LogLevel::notice, "these config keys are left \"auto\": " + join(autos, ", ")});
@@ -92,6 +97,11 @@ Checked check(const Config& config, const CheckOptions& options) {
   std::optional<MemoryReport> memory;
   if (options.parameters) {
     memory = MemoryReport{.use = estimate_memory(resolved.settings, *options.parameters, ranks)};
+    if (resolved.settings.zero.auto_placement) {
+      resolved.remarks.push_back(
+          {LogLevel::notice,
+           "the placement is automatic, so the estimate is for full CPU offload"});
+    }
     if (precision_text(Cursor(Access::root(resolved.config))).starts_with("auto")) {
       resolved.remarks.push_back(
           {LogLevel::notice, "the precision is \"auto\", so the estimate is for fp32"});

@@ -43,10 +43,10 @@ decltype(MemoryReport::use) estimate_memory(const Settings& settings, const Mode
   add(MemoryKind::weights, compute, model.persistent * element_bytes(precision.weights));
 
   const int64_t owned = held(model.trained, 1);
-  const auto add_owned = [&](MemoryKind kind, MemoryTier tier, int64_t bytes) {
+  const auto add_owned = [&](MemoryKind kind, MemoryTier tier, int64_t bytes, int narrowing = 1) {
     const int64_t offloaded =
         std::llround(zero.offload_optimizer.ratio * static_cast<double>(bytes));
-    add(kind, tier, offloaded);
+    add(kind, tier, offloaded / narrowing);
     add(kind, compute, bytes - offloaded);
   };
   const MemoryTier state_tier = resting_tier(zero.offload_optimizer, compute);
@@ -65,8 +65,13 @@ decltype(MemoryReport::use) estimate_memory(const Settings& settings, const Mode
   // Gradients follow the state, but to NVMe only at stage 3.
   const int64_t gradient_bytes = element_bytes(precision.accumulation);
   const bool stay_in_memory = state_tier == MemoryTier::nvme && zero.stage < 3;
-  add_owned(MemoryKind::gradients, stay_in_memory ? MemoryTier::host : state_tier,
-            owned * gradient_bytes);
+  const MemoryTier gradient_tier = stay_in_memory ? MemoryTier::host : state_tier;
+  // See Note [Gradients that leave the device].
+  const bool land = gradient_tier == MemoryTier::host && compute == MemoryTier::device &&
+                    zero.stage > 0 && settings.batch.accumulation == 1 &&
+                    precision.accumulation == Dtype::fp32 && model.opaque_elements == 0;
+  add_owned(MemoryKind::gradients, zero.stage == 0 ? compute : gradient_tier,
+            owned * gradient_bytes, land && precision.weights != Dtype::fp32 ? 2 : 1);
   // Below stage 2, the other ranks' shards wait here for the end of the window.
   if (zero.stage < 2 && settings.batch.managed_accumulation && settings.batch.accumulation > 1) {
     add(MemoryKind::gradients, compute, (model.trained - owned) * gradient_bytes);

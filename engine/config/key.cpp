@@ -33,6 +33,8 @@ Key Key::otherwise(const Config::Value& value) const {
   return with(&Key::fallback, Access::node(value, name));
 }
 
+bool Key::takes_auto() const { return std::ranges::count(choices, "auto", &Choice::name) > 0; }
+
 std::vector<std::string> Key::spellings() const {
   std::vector<std::string> names = {name};
   names.insert(names.end(), old_names.begin(), old_names.end());

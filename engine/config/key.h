@@ -76,6 +76,8 @@ struct Key {
   }
 
   bool honoured() const { return effect == Effect::maths || effect == Effect::tuning; }
+  /// Whether "auto" is one of its values, and no placeholder.
+  bool takes_auto() const;
   /// Its name, then its old names.
   std::vector<std::string> spellings() const;
   /// The child of that name or old name, or null.

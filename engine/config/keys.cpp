@@ -102,16 +102,19 @@ Key zero_key() {
            .at_least(0)
            .at_most(3)
            .otherwise(0),
-       offload("offload_optimizer",
-               "Offload of masters and optimizer state, from stage 1. Formerly `cpu_offload`.", 4,
-               {number("ratio", "The share that is offloaded.")
-                    .at_least(0)
-                    .at_most(1)
-                    .otherwise(1)
-                    .tuning(),
-                flag("pipeline_read", false).harmless(), flag("pipeline_write", false).harmless(),
-                flag("fast_init", false).harmless(), flag("super_offload", false).idle(),
-                number("cpuadam_cores_perc").otherwise(0.8).idle()}),
+       offload(
+           "offload_optimizer",
+           "Offload of masters and optimizer state, from stage 1. Formerly `cpu_offload`.", 4,
+           {number("ratio", "The share that is offloaded.")
+                .at_least(0)
+                .at_most(1)
+                .otherwise(1)
+                .tuning(),
+            flag("pipeline_read", false).harmless(), flag("pipeline_write", false).harmless(),
+            flag("fast_init", false).harmless(),
+            flag("super_offload", false, "Turns on `tessera.overlap_update`, unless that is set.")
+                .tuning(),
+            number("cpuadam_cores_perc").otherwise(0.8).idle()}),
        offload("offload_param", "Offload of weights, at stage 3. Formerly `cpu_offload_param`.", 5,
                {element_count("buffer_size", "The size of one buffer."),
                 element_count("max_in_cpu").otherwise(1'000'000'000).idle()}),
@@ -198,6 +201,20 @@ Key tessera_key() {
            .at_least(1)
            .tuning(),
        patterns("units", "Patterns of modules that each form one unit.").tuning(),
+       key(Type::flag, "overlap_update",
+           "Runs the offloaded update beside the next forward. Unset, it is on at stage 3 and in "
+           "`tessera train`.")
+           .tuning(),
+       text("placement",
+            "`auto` chooses what to offload. `manual` leaves that to the offload keys.")
+           .among({{"manual"}, {"auto"}})
+           .otherwise("manual")
+           .tuning(),
+       number("spare_device_memory", "The share of the GPU that automatic placement leaves free.")
+           .at_least(0)
+           .at_most(1)
+           .otherwise(0.02)
+           .tuning(),
        param_groups_key(), per_tensor_key(),
        section(
            "optimizers", "Further optimizers, by name.",

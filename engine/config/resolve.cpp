@@ -132,10 +132,23 @@ class SettingsReader {
     }
     ZeroSettings out;
     out.stage = static_cast<int>(at["stage"].integer());
-    out.offload_optimizer = offload(at["offload_optimizer"], at["stage"], 1);
-    out.offload_param = offload(at["offload_param"], at["stage"], 3);
-    out.aio = aio(root_["aio"], out.offload_optimizer.device == OffloadDevice::nvme ||
-                                    out.offload_param.device == OffloadDevice::nvme);
+    out.auto_placement = own_["placement"].text() == "auto";
+    out.spare_device_memory = own_["spare_device_memory"].number();
+    if (out.auto_placement) {
+      leave_offload_to_the_engine(at, out);
+    } else {
+      report_idle(own_["spare_device_memory"]);
+      out.offload_optimizer = offload(at["offload_optimizer"], at["stage"], 1);
+      out.offload_param = offload(at["offload_param"], at["stage"], 3);
+    }
+    out.aio =
+        aio(root_["aio"], out.offload_optimizer.device == OffloadDevice::nvme ||
+                              out.offload_param.device == OffloadDevice::nvme ||
+                              (out.auto_placement && !out.offload_optimizer.nvme_path.empty()));
+    const Cursor overlap = own_["overlap_update"];
+    out.overlap_update = overlap.present()
+                             ? overlap.flag()
+                             : out.stage == 3 || at["offload_optimizer"]["super_offload"].flag();
     out.overlap_comm = at["overlap_comm"].flag();
     out.reduce_bucket_size = size("reduce_bucket_size");
     out.allgather_bucket_size = size("allgather_bucket_size");
@@ -167,12 +180,33 @@ class SettingsReader {
     if (nvme && path.text().empty() && !path.node().is_guess) {
       findings_.error(device, "nvme needs a folder; set " + path.path());
     }
-    return {.device = nvme ? OffloadDevice::nvme : OffloadDevice::cpu,
-            .nvme_path = path.text(),
+    OffloadSettings out = buffers(at);
+    out.device = nvme ? OffloadDevice::nvme : OffloadDevice::cpu;
+    out.ratio = at["ratio"].node().to_number().value_or(1);
+    return out;
+  }
+
+  /// What an offload section says whoever chooses the device.
+  static OffloadSettings buffers(const Cursor& at) {
+    return {.nvme_path = at["nvme_path"].text(),
             .pin_memory = at["pin_memory"].flag(),
             .buffer_count = std::max<int64_t>(1, at["buffer_count"].integer()),
-            .buffer_size = at["buffer_size"].node().to_integer(),
-            .ratio = at["ratio"].node().to_number().value_or(1)};
+            .buffer_size = at["buffer_size"].node().to_integer()};
+  }
+
+  void leave_offload_to_the_engine(const Cursor& at, ZeroSettings& out) {
+    const Cursor state = at["offload_optimizer"], weights = at["offload_param"];
+    for (const Cursor& key : {state["device"], state["ratio"], weights["device"]}) {
+      if (key.node().is_request) findings_.notice(key, "gives way to tessera.placement \"auto\"");
+    }
+    out.offload_optimizer = buffers(state);
+    out.offload_optimizer.device = OffloadDevice::cpu;
+    if (state["nvme_path"].text().empty()) {
+      out.offload_optimizer.nvme_path = weights["nvme_path"].text();
+    }
+    if (out.stage < 3) return;
+    out.offload_param = buffers(weights);
+    out.offload_param.device = OffloadDevice::cpu;
   }
 
   AioSettings aio(const Cursor& at, bool used) {

@@ -67,10 +67,15 @@ struct AioSettings {
 
 struct ZeroSettings {
   int stage = 0;
-  OffloadSettings offload_optimizer;  ///< `none` at stage 0.
+  OffloadSettings offload_optimizer;  ///< `none` at stage 0, unless placement is automatic.
   OffloadSettings offload_param;      ///< `none` below stage 3.
+  /// The two above then stand for CPU offload of all that the stage allows. The first has the
+  /// folder for what the host has no room for, if there is one.
+  bool auto_placement = false;
+  double spare_device_memory = 0;
   AioSettings aio;
   bool overlap_comm = true;
+  bool overlap_update = false;
   std::optional<int64_t> reduce_bucket_size;
   std::optional<int64_t> allgather_bucket_size;
   std::optional<int64_t> sub_group_size;

@@ -120,7 +120,7 @@ class Validator {
       if (key.required) findings_.error(at, "is missing; it takes " + key.expectation());
       return unset(key, at);
     }
-    if (at.node().is_auto()) {
+    if (at.node().is_auto() && !key.takes_auto()) {
       if (key.effect == Effect::maths) report_auto(at);
       return autos_ == Autos::stand ? at.node() : guess(key, at);
     }

@@ -47,7 +47,7 @@ Trace::Trace(std::filesystem::path path, int rank, int ranks)
   std::filesystem::create_directories(path_.parent_path(), ignored);
   set_earlier_trace_aside(path_);
   file_.open(path_);
-  constexpr std::array<const char*, 4> kLanes = {"compute", "collectives", "reads", "writes"};
+  constexpr std::array kLanes = {"compute", "collectives", "reads", "writes", "update"};
   for (size_t lane = 0; lane < kLanes.size(); ++lane) {
     write(Json{{"ph", "M"},
                {"name", "thread_name"},

@@ -261,7 +261,7 @@ double FusedState::first_value(int slot) const {
 void FusedState::fill(const zero::Parameter& parameter, int slot, double value) {
   zero::Unit& unit = *parameter.unit;
   if (value == 0 && !unit.has_state(slot)) return;
-  const auto options = at::dtype(at::kFloat).device(unit.plan().state.device);
+  const auto options = at::dtype(at::kFloat).device(unit.placement().state.device);
   const zero::Range owned = parameter.range & unit.owned();
   for (const zero::Range& part : owned.chunks(shards_.context().options().chunk_numel)) {
     unit.state(slot).write(part, at::full({part.size()}, value, options));

@@ -9,6 +9,7 @@
 
 #include "engine/checkpoint/checkpointable.h"
 #include "engine/optim/engine_optimizer.h"
+#include "zero/updater.h"
 
 namespace tessera::optim {
 
@@ -83,15 +84,17 @@ class Optimizers final : public checkpoints::Checkpointable {
   /// `take_in_edits` if any rank has some.
   void compare(const std::vector<OptimizersDigest>& all);
 
-  /// Over the parameters that are in a group and for which `has_gradient`.
-  SquaredNorms squared_norms(const std::function<bool(size_t)>& has_gradient);
+  /// Starts them, over the parameters that are in a group and for which `has_gradient`. The result
+  /// waits for the device if it has to.
+  std::function<SquaredNorms()> squared_norms(const std::function<bool(size_t)>& has_gradient);
   /// Sets each optimizer's `norm` from those of all ranks, whose gradients still need `scale`.
   /// Returns the name of a parameter whose gradient is not finite, if there is one.
   std::optional<std::string> set_norms(const std::vector<SquaredNorms>& all, double scale);
   /// These clip and update the parameters that are `used`, in this order. The second is for
-  /// `CollectiveOrder::run_agreed`.
+  /// `CollectiveOrder::run_agreed`, and passes `order` on to `updater`.
   void update_opaque(const std::vector<bool>& used, double scale);
-  void update_fused(const std::vector<bool>& used, double scale);
+  void update_fused(const std::vector<bool>& used, double scale, zero::Updater& updater,
+                    std::span<const int32_t> order);
   /// Of the optimizers that the update has moved. It runs the user's code, so it comes last.
   void advance_schedules();
 

@@ -5,23 +5,26 @@
 #include <utility>
 
 #include "engine/optim/optimizers.h"
-#include "zero/updater.h"
+#include "zero/gradient_norms.h"
 
 namespace tessera::optim {
 
-SquaredNorms Optimizers::squared_norms(const std::function<bool(size_t)>& has_gradient) {
+std::function<SquaredNorms()> Optimizers::squared_norms(
+    const std::function<bool(size_t)>& has_gradient) {
   std::vector<bool> wanted(group_indices_.size());
   for (size_t index = 0; index < wanted.size(); ++index) {
     wanted[index] = group_indices_[index] && has_gradient(index);
   }
-  const std::vector<double> squares = zero::squared_norms(shards_, wanted);
-  SquaredNorms own{std::vector<double>(all_.size()), {}};
-  for (size_t index = 0; index < squares.size(); ++index) {
-    if (!wanted[index]) continue;
-    own.sums[group_indices_[index]->optimizer] += squares[index];
-    if (!std::isfinite(squares[index])) own.not_finite = index;
-  }
-  return own;
+  return [this, wanted, by_parameter = zero::squared_norms(shards_, wanted)] {
+    const std::vector<double> squares = by_parameter();
+    SquaredNorms own{std::vector<double>(all_.size()), {}};
+    for (size_t index = 0; index < squares.size(); ++index) {
+      if (!wanted[index]) continue;
+      own.sums[group_indices_[index]->optimizer] += squares[index];
+      if (!std::isfinite(squares[index])) own.not_finite = index;
+    }
+    return own;
+  };
 }
 
 std::optional<std::string> Optimizers::set_norms(const std::vector<SquaredNorms>& all,
@@ -60,7 +63,8 @@ void Optimizers::update_opaque(const std::vector<bool>& used, double scale) {
   shards_.ranks().order().barrier("the update");
 }
 
-void Optimizers::update_fused(const std::vector<bool>& used, double scale) {
+void Optimizers::update_fused(const std::vector<bool>& used, double scale, zero::Updater& updater,
+                              std::span<const int32_t> order) {
   const std::vector<std::vector<size_t>> members = members_among(used);
   std::vector<std::optional<zero::Assignment>> assignments(used.size());
   for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
@@ -78,7 +82,7 @@ void Optimizers::update_fused(const std::vector<bool>& used, double scale) {
         adagrad->initial_accumulator_value = 0;
     }
   }
-  zero::update(shards_, assignments);
+  updater.update(assignments, order);
   updated_.clear();
   for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
     EngineOptimizer& engine_optimizer = all_[optimizer];

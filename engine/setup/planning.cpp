@@ -20,7 +20,6 @@ constexpr int64_t kLargestUnit = 1 << 23;
 /// units unless they are this large anyway.
 constexpr int64_t kUnitsOverTcp = 6;
 constexpr int64_t kAmpleUnitOverTcp = 1 << 22;
-constexpr int64_t kUnitsAhead = 2;
 /// Chunks are a multiple of this, which keeps swap files aligned in every dtype.
 constexpr int64_t kChunkStep = offload::SwapFile::kAlignment / 2;
 constexpr int64_t kLargestChunk = 1 << 21;
@@ -33,27 +32,41 @@ int64_t capped(int64_t size, std::initializer_list<std::optional<int64_t>> limit
   return size;
 }
 
+std::shared_ptr<offload::SwapFile> swap_file_in(const std::string& folder,
+                                                const config::AioSettings& aio) {
+  return std::make_shared<offload::SwapFile>(
+      offload::SwapOptions{.folder = folder,
+                           .block_bytes = aio.block_size,
+                           .queue_depth = static_cast<int>(aio.queue_depth),
+                           .threads = static_cast<int>(aio.intra_op_parallelism),
+                           .single_submit = aio.single_submit,
+                           .overlap_events = aio.overlap_events});
+}
+
 std::optional<offload::Placement> placement_of(const config::OffloadSettings& offload,
                                                const config::AioSettings& aio) {
   if (offload.device == config::OffloadDevice::none) return {};
   if (offload.device == config::OffloadDevice::cpu) return offload::Placement{};
-  const offload::SwapOptions options{.folder = offload.nvme_path,
-                                     .block_bytes = aio.block_size,
-                                     .queue_depth = static_cast<int>(aio.queue_depth),
-                                     .threads = static_cast<int>(aio.intra_op_parallelism),
-                                     .single_submit = aio.single_submit,
-                                     .overlap_events = aio.overlap_events};
-  return offload::Placement{.file = std::make_shared<offload::SwapFile>(options)};
+  return offload::Placement{.file = swap_file_in(offload.nvme_path, aio)};
 }
 
-void plan_gathering(const config::ZeroSettings& zero, zero::Plan& plan) {
-  const int64_t usual = kUnitsAhead * plan.unit_numel;
+/// The config's limits hold for tensors of any size, and the defaults make way for large ones.
+void plan_gathering(const config::ZeroSettings& zero, std::span<const zero::PlannedUnit> units,
+                    zero::Plan& plan) {
+  int64_t largest = plan.unit_numel;
+  for (const auto& [layout, unit] : units) {
+    if (unit.shards_weights) largest = std::max(largest, layout.numel);
+  }
+  const int64_t usual = zero::kUnitsAhead * plan.unit_numel;
   plan.prefetch_numel = zero.prefetch_bucket_size.value_or(usual);
+  plan.large_prefetch_numel = zero.prefetch_bucket_size.value_or(zero::kUnitsAhead * largest);
   plan.keep_numel = zero.max_reuse_distance.value_or(usual);
+  plan.large_keep_numel = zero.max_reuse_distance.value_or(std::max(usual, largest));
   if (const std::optional<int64_t> live = zero.max_live_parameters) {
     plan.prefetch_numel = std::min(plan.prefetch_numel, *live / 2);
-    plan.keep_numel =
-        std::min(zero.max_reuse_distance.value_or(*live), *live - plan.prefetch_numel);
+    plan.large_prefetch_numel = std::min(plan.large_prefetch_numel, *live / 2);
+    plan.keep_numel = plan.large_keep_numel =
+        std::min(zero.max_reuse_distance.value_or(*live), *live - plan.large_prefetch_numel);
   }
 }
 
@@ -113,7 +126,12 @@ zero::Plan make_plan(const config::Settings& settings, at::Device device,
                   .offload_ratio = zero.offload_optimizer.ratio,
                   .offloaded_weights = placement_of(zero.offload_param, zero.aio),
                   .overlap = zero.overlap_comm,
+                  .overlaps_update = zero.overlap_update && !settings.synchronous,
                   .caches_cpu_memory = settings.recycle_memory};
+  if (const std::string& folder = zero.offload_optimizer.nvme_path;
+      zero.auto_placement && !folder.empty()) {
+    plan.spill_file = swap_file_in(folder, zero.aio);
+  }
   if (const auto dtype = settings.precision.communication) plan.communication = scalar_type(*dtype);
 
   int64_t numel = 0;
@@ -130,7 +148,6 @@ zero::Plan make_plan(const config::Settings& settings, at::Device device,
       plan.unit_numel =
           capped(plan.unit_numel, {zero.prefetch_bucket_size, zero.max_live_parameters});
     }
-    plan_gathering(zero, plan);
     if (settings.precision.autocast) {
       log(LogLevel::notice,
           c10::str("at stage 3, torch_autocast keeps a 16-bit copy of each weight from forward to ",
@@ -158,6 +175,13 @@ offload::OffloadOptions offload_options(const config::Settings& settings, const 
   return options;
 }
 
+int default_threads(const zero::Plan& plan, const zero::Ranks& ranks) {
+  const int cores = std::max(1, offload::usable_cores() / ranks.sharers_of_cores());
+  // The thread that launches the forward should not have to share a core with the update.
+  const bool shares = plan.overlaps_update && plan.offloaded_state && !plan.device.is_cpu();
+  return shares && cores >= 4 ? cores - 1 : cores;
+}
+
 }  // namespace
 
 at::ScalarType scalar_type(config::Dtype dtype) {
@@ -179,9 +203,9 @@ ShardingPlan plan_sharding(const config::Settings& settings, const Model& model,
   sharding.parameters = specify(settings, model, trains, flat, log);
   sharding.plan = make_plan(settings, device, ranks.transport(), sharding.parameters, log);
   sharding.units = zero::plan_units(sharding.parameters, sharding.plan, ranks.rank(), ranks.size());
+  if (sharding.plan.shards_weights()) plan_gathering(settings.zero, sharding.units, sharding.plan);
   sharding.offload = offload_options(settings, sharding.plan);
-  sharding.offload.threads =
-      threads > 0 ? threads : std::max(1, offload::usable_cores() / ranks.sharers_of_cores());
+  sharding.offload.threads = threads > 0 ? threads : default_threads(sharding.plan, ranks);
   sharding.offload.log = log;
   return sharding;
 }

@@ -97,13 +97,13 @@ void Accumulator::begin_backward(std::span<const BatchWeight> weights) {
   }
   sharded_.reducer().begin({.factors = std::move(factors),
                             .no_sync = window_.no_sync,
-                            .sends = !window_.no_sync || at_boundary()});
+                            .sends = !window_.no_sync || at_boundary(),
+                            .last = at_boundary()});
 }
 
 void Accumulator::end_backward(const at::Tensor& loss, const BatchWeight& own) {
   if (keeps_losses_ && own.factor > 0) {
-    // A copy, since users reduce their loss in place. Reading it now would wait for the device.
-    window_.losses.emplace_back(loss.detach().clone(), own.factor);
+    window_.losses.emplace_back(loss, own.factor);
     window_.loss_weight += own.counted;
   }
   window_.backward_failed = false;
@@ -118,7 +118,8 @@ void Accumulator::require_complete_gradients() const {
 
 LossSum Accumulator::loss() const {
   LossSum sum{.weight = window_.loss_weight};
-  for (const auto& [loss, factor] : window_.losses) sum.weighted += factor * loss.item<double>();
+  for (const auto& [loss, factor] : window_.losses)
+    sum.weighted += factor * loss.get().item<double>();
   return sum;
 }
 

@@ -9,6 +9,7 @@
 #include "engine/checkpoint/checkpointable.h"
 #include "engine/model/model.h"
 #include "engine/step/grad_scaler.h"
+#include "offload/host_copy.h"
 #include "zero/sharded_model.h"
 
 namespace tessera {
@@ -52,7 +53,7 @@ class Accumulator final : public checkpoints::Checkpointable {
   double total_weight() const { return window_.total; }
   /// What turns the sum so far into the mean. Nothing if every micro-batch had weight 0.
   std::optional<double> mean_factor() const;
-  /// This rank's. It waits for the device, if losses are kept.
+  /// This rank's. It waits for the device if it has to.
   LossSum loss() const;
 
   BatchWeight weigh(std::optional<double> given) const;
@@ -86,7 +87,7 @@ class Accumulator final : public checkpoints::Checkpointable {
     /// Weights are summed in multiples of this power of two, near the window's likely total, which
     /// keeps a 16-bit sum in range and costs no precision.
     double unit = 0;
-    std::vector<std::pair<at::Tensor, double>> losses = {};  ///< Each with its factor.
+    std::vector<std::pair<offload::HostCopy, double>> losses = {};  ///< Each with its factor.
     double loss_weight = 0;
   };
 

@@ -6,10 +6,11 @@
 
 namespace tessera {
 
-zero::Call CallRunner::as_this_engines(zero::Call call) {
+zero::Call CallRunner::as_this_engines(zero::Call call, Update update) {
   if (!call.name.starts_with("Ema")) call.name = "Engine::" + call.name;
   if (engine_number_ > 0) call.name += c10::str(" of engine ", engine_number_);
-  call.check = [this, name = call.name, check = std::move(call.check)] {
+  call.check = [this, update, name = call.name, check = std::move(call.check)] {
+    if (update == Update::ends_first) sharded_.updater().wait();
     require_intact(name);
     adopt_moved();
     if (check) check();
@@ -45,7 +46,8 @@ void CallRunner::require_between_calls(const std::string& name) const {
 }
 
 void CallRunner::require_intact(const std::string& name) const {
-  switch (state_) {
+  if (sharded_.updater().has_failed()) sharded_.updater().wait();
+  switch (state()) {
     case EngineState::ready:
     case EngineState::ema_swapped:
       return;
@@ -59,10 +61,16 @@ void CallRunner::require_intact(const std::string& name) const {
   }
 }
 
+EngineState CallRunner::state() const {
+  const bool half_updated = state_ == EngineState::ready && sharded_.updater().has_failed();
+  return half_updated ? EngineState::updating : state_;
+}
+
 void CallRunner::enter(EngineState next) {
   TORCH_INTERNAL_ASSERT(state_ == EngineState::ready || next == EngineState::ready ||
                         next == EngineState::handing_back);
   state_ = next;
+  sharded_.updater().forget_failure();
 }
 
 }  // namespace tessera

@@ -13,9 +13,15 @@
 namespace tessera {
 
 void Forward::run(const std::function<void()>& fn) {
-  // Evaluation is no part of a step.
-  if (!at::GradMode::is_enabled()) return run_model(fn);
-  timer_.time(&monitor::PhaseTimes::forward, [&] { run_model(fn); });
+  try {
+    // Evaluation is no part of a step.
+    if (!at::GradMode::is_enabled()) return run_model(fn);
+    timer_.time(&monitor::PhaseTimes::forward, [&] { run_model(fn); });
+  } catch (...) {
+    // If this rank's update has failed, that is the cause, and no later call need report it again.
+    if (sharded_.updater().has_failed()) sharded_.updater().wait();
+    throw;
+  }
 }
 
 void Forward::run_model(const std::function<void()>& fn) {
@@ -42,15 +48,18 @@ void Forward::run_model(const std::function<void()>& fn) {
     // A registered state may run the model while it is being loaded.
     if (!sharded_.order().in_call()) calls_.require_intact("Engine::forward");
     calls_.adopt_moved();
+    sharded_.updater().watch();
     return timed(sharded_.context().options().spans, offload::Lane::compute, "forward", {}, 0, fn);
   }
   using Start = zero::Call::Start;
   // Evaluation often takes another way through the model, so it learns a schedule of its own. A
   // schedule with another engine's weights cannot start early: some rank may have destroyed that.
-  calls_.run({.name = "forward",
-              .variant = at::GradMode::is_enabled() ? 1 : 0,
-              .start = sharded_.gatherer().is_alone() ? Start::early : Start::together},
-             [&] { sharded_.forward(fn); });
+  calls_.run_beside_update(
+      {.name = "forward",
+       .variant = at::GradMode::is_enabled() ? 1 : 0,
+       .may_loop = !at::GradMode::is_enabled(),
+       .start = sharded_.gatherer().is_alone() ? Start::early : Start::together},
+      [&] { sharded_.forward(fn); });
 }
 
 }  // namespace tessera

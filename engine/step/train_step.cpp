@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "tessera/error.h"
+#include "zero/weight_edits.h"
 
 namespace tessera {
 
@@ -28,14 +29,15 @@ struct TrainStep::RankSummary {
 /// The same on every rank.
 struct TrainStep::StepOutcome {
   bool applied = false;
-  std::vector<bool> used = {};  ///< By parameter: it is in an optimizer, and has a gradient.
-  double grad_scale = 0;        ///< Turns the summed gradients into their unscaled mean.
+  std::vector<bool> used = {};      ///< By parameter: it is in an optimizer, and has a gradient.
+  std::vector<int32_t> order = {};  ///< Of the units' updates.
+  double grad_scale = 0;            ///< Turns the summed gradients into their unscaled mean.
   std::optional<std::string> overflow = {};  ///< A parameter whose gradient is not finite.
   LossSum loss = {};
 };
 
-TrainStep::TrainStep(const Parts& parts, LogSink log, MetricsSink on_boundary)
-    : parts_(parts), log_(std::move(log)), on_boundary_(std::move(on_boundary)) {}
+TrainStep::TrainStep(const Parts& parts, LogSink log, Callbacks callbacks)
+    : parts_(parts), log_(std::move(log)), callbacks_(std::move(callbacks)) {}
 
 StepResult TrainStep::run() {
   parts_.calls.require_between_calls("Engine::step");
@@ -81,23 +83,23 @@ void TrainStep::reduce() {
   parts_.optimizers.rescan();
 }
 
-optim::SquaredNorms TrainStep::norm() {
+std::function<optim::SquaredNorms()> TrainStep::norm() {
   const zero::Reducer& reducer = parts_.sharded.reducer();
   return parts_.optimizers.squared_norms([&](size_t index) { return reducer.has_sums(index); });
 }
 
 TrainStep::StepOutcome TrainStep::decide(const std::vector<RankSummary>& all) {
   require_agreement(all);
-  parts_.calls.enter(EngineState::updating);
   const std::vector<zero::GradientUsage> usage = zero::of_each(all, &RankSummary::gradients);
   std::vector<optim::SquaredNorms> norms = zero::of_each(all, &RankSummary::norms);
   // Gradients are still held only where the window has ended before its time, or its last
   // micro-batch did not use a unit that an earlier one did. The norms then lack them.
   if (parts_.sharded.reducer().send_rest(usage)) {
-    norms = parts_.sharded.order().all_gather("the gradient norm", norm());
+    norms = parts_.sharded.order().all_gather("the gradient norm", norm()());
   }
   const std::optional<double> mean = parts_.accumulator.mean_factor();
   StepOutcome outcome{.used = zero::Reducer::used_by_any(usage),
+                      .order = zero::Reducer::forward_order(usage),
                       .grad_scale = mean.value_or(0) / parts_.scaler.scale()};
   for (size_t index = 0; index < outcome.used.size(); ++index) {
     // As in LibTorch, a gradient counts even if its parameter has been frozen since.
@@ -113,12 +115,16 @@ TrainStep::StepOutcome TrainStep::decide(const std::vector<RankSummary>& all) {
 }
 
 // The gradients are clipped as they are read. Each unit's new weights are all-gathered while the
-// next unit is updated.
+// next unit is updated, maybe after this has returned. See Note [The overlapped update].
 void TrainStep::update(const StepOutcome& outcome) {
+  if (outcome.applied) callbacks_.before_update(outcome.order);
+  parts_.calls.enter(EngineState::updating);
   if (outcome.applied) parts_.optimizers.update_opaque(outcome.used, outcome.grad_scale);
   parts_.sharded.order().run_agreed("the update", [&] {
-    if (outcome.applied) parts_.optimizers.update_fused(outcome.used, outcome.grad_scale);
     parts_.model.statistics().average(parts_.sharded.ranks(), parts_.accumulator.contributed());
+    if (!outcome.applied) return;
+    parts_.optimizers.update_fused(outcome.used, outcome.grad_scale, parts_.sharded.updater(),
+                                   outcome.order);
   });
 }
 
@@ -144,27 +150,35 @@ void TrainStep::publish(const StepOutcome& outcome) {
   } else {
     parts_.scaler.after_skipped_update(counters_.global_steps, outcome.overflow);
   }
-  on_boundary_(metrics_of(outcome, samples));
+  callbacks_.on_boundary(metrics_of(outcome, samples));
 }
 
 zero::Call TrainStep::boundary_call() const {
   // A user's optimizer or a full disk may fail on one rank alone, and all learn of that in this
-  // call. The fused update in memory leaves nothing to wait for.
-  const bool may_fail = parts_.optimizers.has_opaque() || parts_.sharded.plan().uses_files();
+  // call. The fused update in memory leaves nothing to wait for, and an overlapped one has its own.
+  const zero::Plan& plan = parts_.sharded.plan();
+  const bool may_fail =
+      parts_.optimizers.has_opaque() || (plan.uses_files() && !plan.overlaps_update);
   return {
       .name = "step",
       .detail = c10::str(" on micro-batches of total weight ", parts_.accumulator.total_weight()),
       .end = may_fail ? zero::Call::End::confirmed : zero::Call::End::unconfirmed};
 }
 
-TrainStep::RankSummary TrainStep::summarize(optim::SquaredNorms norms) {
+TrainStep::RankSummary TrainStep::summarize(const std::function<optim::SquaredNorms()>& norms) {
   parts_.model.require_known_parameters();
   parts_.model.statistics().follow(parts_.model.tree());
-  return {.optimizers = parts_.optimizers.digest(),
-          .weights_digest = parts_.sharded.replicas().digest(),
+  const optim::OptimizersDigest optimizers = parts_.optimizers.digest();
+  const std::function<uint32_t()> weights_digest = parts_.sharded.replicas().start_digest();
+  const std::function<void()> note_edits = zero::look_for_edits(parts_.sharded.shards());
+  // The one time in a step that the host waits for the device. All that it reads is on its way.
+  offload::Event::now(parts_.sharded.plan().device).wait();
+  note_edits();
+  return {.optimizers = optimizers,
+          .weights_digest = weights_digest(),
           .statistics = parts_.model.statistics().sizes(),
           .gradients = parts_.sharded.reducer().usage(),
-          .norms = std::move(norms),
+          .norms = norms(),
           .loss = parts_.accumulator.loss(),
           .save_has_ended = parts_.checkpointer.has_ended_save()};
 }

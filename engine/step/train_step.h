@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "engine/checkpoint/checkpointer.h"
@@ -32,10 +33,15 @@ class TrainStep final : public checkpoints::Checkpointable {
     checkpoints::Checkpointer& checkpointer;
     PhaseTimer& timer;
   };
-  using MetricsSink = std::function<void(const monitor::StepMetrics&)>;
+  struct Callbacks {
+    /// Inside the collective call, if the update is to be applied. It gets
+    /// `Reducer::forward_order`.
+    std::function<void(std::span<const int32_t>)> before_update;
+    /// Last, once the counters and schedules have moved.
+    std::function<void(const monitor::StepMetrics&)> on_boundary;
+  };
 
-  /// `on_boundary` is called last, once the counters and schedules have moved.
-  TrainStep(const Parts& parts, LogSink log, MetricsSink on_boundary);
+  TrainStep(const Parts& parts, LogSink log, Callbacks callbacks);
 
   /// Collective at a boundary.
   StepResult run();
@@ -53,13 +59,13 @@ class TrainStep final : public checkpoints::Checkpointable {
 
   StepResult run_boundary();
   void reduce();
-  optim::SquaredNorms norm();
+  std::function<optim::SquaredNorms()> norm();
   StepOutcome decide(const std::vector<RankSummary>& all);
   void update(const StepOutcome& outcome);
   void publish(const StepOutcome& outcome);
 
   zero::Call boundary_call() const;
-  RankSummary summarize(optim::SquaredNorms norms);
+  RankSummary summarize(const std::function<optim::SquaredNorms()>& norms);
   void require_agreement(const std::vector<RankSummary>& all);
   void require_backward() const;
   void end_micro_step();
@@ -67,7 +73,7 @@ class TrainStep final : public checkpoints::Checkpointable {
 
   Parts parts_;
   LogSink log_;
-  MetricsSink on_boundary_;
+  Callbacks callbacks_;
   StepCounters counters_;
 };
 

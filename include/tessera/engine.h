@@ -55,7 +55,8 @@ struct EngineOptions {
   /// By default the GPU of the local rank, or the CPU where there is none.
   /// `initialize` makes that GPU the current one.
   std::optional<at::Device> device = {};
-  /// Threads of the CPU update. By default this rank's share of the machine's cores.
+  /// Threads of the CPU update. By default this rank's share of the machine's cores, less one
+  /// for the forward where the update overlaps a GPU's and that leaves three or more.
   int threads = 0;
   LogSink log = {};
   /// A safetensors file, or a folder of them, that fills the model's parameters and buffers.
@@ -141,8 +142,7 @@ class TESSERA_API Engine {
   /// - `fn` must not call `backward`, `step` or a save.
   /// - A weight's pointer is valid only just after an operator has used it. A write through it
   ///   would be lost, so the first pass and every hundredth look for one and throw.
-  /// - A call without gradients repeats all the gathers of the last such call, even if it needs
-  ///   fewer.
+  /// - A call without gradients gathers at least what one pass of the last such call did.
   template <class Fn, class... Inputs>
   auto forward(Fn&& fn, Inputs&&... inputs) {
     std::tuple<decltype(prepare(std::forward<Inputs>(inputs)))...> ready(
@@ -157,6 +157,10 @@ class TESSERA_API Engine {
     }
   }
 
+  /// `tensor.to(device())`, through pinned memory, so that the host does not wait for the GPU.
+  /// `forward` does this to its inputs.
+  at::Tensor to_device(const at::Tensor& tensor) const;
+
   /// Collective. Adds the gradient of `loss`, a mean over this rank's micro-batch.
   void backward(const at::Tensor& loss, const BackwardOptions& options = {});
 
@@ -170,7 +174,13 @@ class TESSERA_API Engine {
   /// hyperparameters, groups, frozen parameters, weights or the decay of an `Ema`. Weights are also
   /// compared before `state_dict`, `get_parameter` and a save. A write to a frozen weight through
   /// `data()` or a pointer is found only within 100 updates.
+  ///
+  /// With `tessera.overlap_update`, an offloaded update goes on after it has returned. Operators
+  /// and the engine's calls wait for what they need of it, and throw if it has failed.
   StepResult step();
+  /// Waits until such an update has ended, and throws if it failed. Below stage 3, call it before
+  /// you use a weight through its pointer or on another thread, or call NCCL yourself.
+  void wait_for_update();
 
   /// Drops the gradients of the open accumulation window, and starts it afresh. Every rank must.
   void zero_grad();
@@ -312,15 +322,15 @@ class TESSERA_API Engine {
   Impl& impl() const;
   std::shared_ptr<EmaWeights> averages() const;
   void run_forward(const std::function<void()>& fn);
-  at::Tensor to_device(const at::Tensor& input) const;
+  at::Tensor as_input(const at::Tensor& input) const;
 
   template <class Input>
   decltype(auto) prepare(Input&& input) const {
     if constexpr (std::is_same_v<std::decay_t<Input>, at::Tensor>) {
-      return to_device(input);
+      return as_input(input);
     } else if constexpr (std::is_same_v<std::decay_t<Input>, std::vector<at::Tensor>>) {
       std::vector<at::Tensor> moved(input);
-      for (at::Tensor& tensor : moved) tensor = to_device(tensor);
+      for (at::Tensor& tensor : moved) tensor = as_input(tensor);
       return moved;
     } else {
       return std::forward<Input>(input);

@@ -40,6 +40,8 @@ struct Score {
 class Task {
  public:
   using Indices = std::vector<size_t>;
+  /// Samples that have been fetched. Call it once to score them.
+  using Batch = std::function<Score(Engine&)>;
 
   /// Takes a LibTorch dataset that has a size. Where its examples are tensors, `score` gets them
   /// stacked, as (data, target) or as one `Example`: on the engine's device, with floating-point
@@ -54,36 +56,42 @@ class Task {
     const std::optional<size_t> size = dataset.size();
     if (!size) throw UsageError("Task: the dataset has no size; drive the engine with its loader");
     size_ = *size;
-    run_ = [data = std::make_shared<Dataset>(std::move(dataset)), fn = std::move(score)](
-               Engine& engine, const Indices& indices) mutable {
-      return run_on(engine, fn, data->get_batch(indices));
+    fetch_ = [data = std::make_shared<Dataset>(std::move(dataset)),
+              fn = std::make_shared<Fn>(std::move(score))](const Indices& indices) -> Batch {
+      auto batch = collate(data->get_batch(indices));
+      return [fn, held = std::make_shared<decltype(batch)>(std::move(batch))](Engine& engine) {
+        return run_on(engine, *fn, std::move(*held));
+      };
     };
   }
 
   /// Takes `size` samples that `score` fetches itself, given their indices and the engine's device.
+  /// Move them there with `Engine::to_device`, for which the host does not wait.
   template <class Fn>
-  Task(size_t size, Fn score)
-      : size_(size), run_([fn = std::move(score)](Engine& engine, const Indices& indices) mutable {
-          return Score{engine.forward(fn, indices, engine.device())};
-        }) {}
+  Task(size_t size, Fn score) : size_(size) {
+    fetch_ = [fn = std::make_shared<Fn>(std::move(score))](const Indices& indices) -> Batch {
+      return [fn, indices](Engine& engine) {
+        return Score{engine.forward(*fn, indices, engine.device())};
+      };
+    };
+  }
 
   size_t size() const { return size_; }
+  /// Reads and stacks a dataset's samples. It may run on another thread than the result does.
+  Batch fetch(const Indices& indices) const { return fetch_(indices); }
   /// Collective at stage 3.
-  Score run(Engine& engine, const Indices& indices) const { return run_(engine, indices); }
+  Score run(Engine& engine, const Indices& indices) const { return fetch(indices)(engine); }
 
  private:
-  template <class Fn, class Batch>
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): some kinds of batch are moved on.
-  static Score run_on(Engine& engine, Fn& fn, Batch batch) {
+  template <class Fn, class Samples>
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the function may take it by reference.
+  static Score run_on(Engine& engine, Fn& fn, Samples batch) {
     const auto cast = [](const at::Tensor& tensor, at::ScalarType dtype) {
       return tensor.defined() && tensor.is_floating_point() ? tensor.to(dtype) : tensor;
     };
-    if constexpr (requires { batch.front().data.is_floating_point(); }) {
-      return run_on_list(engine, fn, std::move(batch));
-    } else if constexpr (requires { cast(batch.data, {}), cast(batch.target, {}); }) {
+    if constexpr (requires { cast(batch.data, {}), cast(batch.target, {}); }) {
       // Not an input of `forward`, which may round those to 16 bits.
-      at::Tensor target = cast(batch.target, at::kFloat);
-      if (target.defined()) target = target.to(engine.device());
+      at::Tensor target = engine.to_device(cast(batch.target, at::kFloat));
       const auto call = [&](const at::Tensor& data) {
         if constexpr (std::is_invocable_v<Fn&, at::Tensor&, at::Tensor&>) {
           return fn(batch.data = data, batch.target = target);
@@ -94,32 +102,38 @@ class Task {
         }
       };
       return Score{engine.forward(call, cast(batch.data, engine.dtype()))};
-    } else if constexpr (std::is_convertible_v<Batch&, const at::Tensor&>) {
+    } else if constexpr (std::is_convertible_v<Samples&, const at::Tensor&>) {
       return Score{engine.forward(fn, cast(batch, engine.dtype()))};
     } else {
       return Score{engine.forward(fn, batch)};
     }
   }
 
-  template <class Fn, class Example>
-  static Score run_on_list(Engine& engine, Fn& fn, std::vector<Example> list) {
-    const auto stacked = [&](at::Tensor Example::*field) {
-      std::vector<at::Tensor> rows;
-      rows.reserve(list.size());
-      for (const Example& example : list) rows.push_back(example.*field);
-      return at::stack(rows);
-    };
-    if constexpr (requires { list.front().target.is_floating_point(); }) {
-      return run_on(engine, fn, Example(stacked(&Example::data), stacked(&Example::target)));
-    } else if constexpr (requires { list.front().target; }) {
-      return Score{engine.forward(fn, list)};
+  /// Stacks a list of examples that are tensors, and leaves anything else as it is.
+  template <class Samples>
+  static auto collate(Samples samples) {
+    if constexpr (requires { samples.front().data.is_floating_point(); }) {
+      using Example = typename Samples::value_type;
+      const auto stacked = [&](at::Tensor Example::*field) {
+        std::vector<at::Tensor> rows;
+        rows.reserve(samples.size());
+        for (const Example& example : samples) rows.push_back(example.*field);
+        return at::stack(rows);
+      };
+      if constexpr (requires { samples.front().target.is_floating_point(); }) {
+        return Example(stacked(&Example::data), stacked(&Example::target));
+      } else if constexpr (requires { samples.front().target; }) {
+        return samples;
+      } else {
+        return stacked(&Example::data);
+      }
     } else {
-      return run_on(engine, fn, stacked(&Example::data));
+      return samples;
     }
   }
 
   size_t size_ = 0;
-  std::function<Score(Engine&, const Indices&)> run_;
+  std::function<Batch(const Indices&)> fetch_;
 };
 
 }  // namespace tessera

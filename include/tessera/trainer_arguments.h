@@ -58,6 +58,10 @@ struct TESSERA_API TrainerArguments {
   bool shuffle = true;
   /// Leaves out an epoch's last step if it is short of samples.
   bool drop_last = false;
+  /// Has another thread fetch the next micro-batch of a dataset while this one trains on the last.
+  /// It never runs beside a callback, an evaluation or a save, nor across the end of an epoch. If
+  /// the dataset draws from LibTorch's global generator, runs are no longer repeatable.
+  bool fetch_ahead = false;
 
   /// Evaluation runs after every so many steps, or else after each of `epochs`; and at the end.
   std::optional<int64_t> eval_every = {};

@@ -110,9 +110,9 @@ struct Gpt::Transformer : torch::nn::Module {
   }
 
   at::Tensor embed(const at::Tensor& tokens) {
-    return gpt2::drop(*this, dropout,
-                      token_embedding(tokens) +
-                          position_embedding(torch::arange(tokens.size(1), tokens.options())));
+    const at::Tensor words = token_embedding(tokens);
+    const at::Tensor places = position_embedding(torch::arange(tokens.size(1), tokens.options()));
+    return gpt2::drop(*this, dropout, words + places);
   }
 
   double dropout;

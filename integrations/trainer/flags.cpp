@@ -60,6 +60,7 @@ void TrainerArguments::add_flags(po::options_description& flags) {
   add("seed", count(seed), "decides the order of the samples");
   add("no-shuffle", switched_to(false, shuffle), "take the samples in their order");
   add("drop-last", switched_to(true, drop_last), "leave out an epoch's short last step");
+  add("fetch-ahead", switched_to(true, fetch_ahead), "read the next batch on another thread");
   add("eval-every", count(eval_every), "evaluate after every N steps, and at the end");
   add("eval-batch-size", count(eval_batch_size), "samples in one forward of an evaluation");
   add("save-every", count(save_every), "save after every N steps, and at the end");

@@ -53,4 +53,9 @@ LossAutocast::LossAutocast(at::ScalarType model_dtype) {
   c10::impl::tls_set_dispatch_key_excluded(kLossKey, false);
 }
 
+LossAutocast::~LossAutocast() {
+  c10::impl::tls_set_dispatch_key_included(kLossKey, before_.included_.has(kLossKey));
+  c10::impl::tls_set_dispatch_key_excluded(kLossKey, before_.excluded_.has(kLossKey));
+}
+
 }  // namespace tessera::trainer

@@ -12,9 +12,13 @@ class LossAutocast {
  public:
   /// It does nothing for an fp32 model.
   explicit LossAutocast(c10::ScalarType model_dtype);
+  LossAutocast(const LossAutocast&) = delete;
+  LossAutocast& operator=(const LossAutocast&) = delete;
+  /// Restores its own dispatch key alone, since a step leaves one for a pending update.
+  ~LossAutocast();
 
  private:
-  c10::impl::ForceDispatchKeyGuard keys_;
+  c10::impl::LocalDispatchKeySet before_ = c10::impl::tls_local_dispatch_key_set();
 };
 
 }  // namespace tessera::trainer

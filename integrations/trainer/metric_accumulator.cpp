@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "engine/world/world_access.h"
 #include "offload/host/limits.h"
@@ -36,7 +37,8 @@ double MetricAccumulator::add(const Score& score, int64_t samples) {
     if (!score.loss.defined() || score.loss.numel() != 1) {
       throw UsageError("a task's loss must be one number; take its mean");
     }
-    losses_.emplace_back(score.loss.detach(), weight);
+    while (!losses_.empty() && losses_.front().first.has_arrived()) take_oldest_loss();
+    losses_.emplace_back(score.loss, weight);
   }
   for (const auto& [name, metric] : score.metrics) {
     if (name == "loss" || name == "step") {
@@ -50,6 +52,13 @@ double MetricAccumulator::add(const Score& score, int64_t samples) {
     }
   }
   return weight;
+}
+
+void MetricAccumulator::take_oldest_loss() {
+  const auto& [value, weight] = losses_.front();
+  loss_.value += value.get().item<double>() * weight;
+  loss_.weight += weight;
+  losses_.pop_front();
 }
 
 void MetricAccumulator::merge(Sums& sums, const std::string& name, const Sum& part) {
@@ -69,12 +78,9 @@ void MetricAccumulator::merge(Sums& sums, const std::string& name, const Sum& pa
 }
 
 MetricAccumulator::Totals MetricAccumulator::all_reduce(const World& world,
-                                                        const std::string& call_name) const {
-  RankTotals own{.peak_rss_bytes = offload::peak_resident_bytes()};
-  for (const auto& [value, weight] : losses_) {
-    own.loss.value += value.item<double>() * weight;
-    own.loss.weight += weight;
-  }
+                                                        const std::string& call_name) {
+  while (!losses_.empty()) take_oldest_loss();
+  RankTotals own{.loss = loss_, .peak_rss_bytes = offload::peak_resident_bytes()};
   for (const auto& [name, sum] : sums_) {
     own.names.push_back(name);
     own.sums.push_back(sum);

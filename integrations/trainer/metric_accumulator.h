@@ -1,11 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <string>
 #include <utility>
-#include <vector>
 
+#include "offload/host_copy.h"
 #include "tessera/trainer.h"
 
 namespace tessera::trainer {
@@ -23,7 +24,7 @@ class MetricAccumulator {
   /// Returns the batch's weight. A filler has no `samples`, and counts for nothing.
   double add(const Score& score, int64_t samples);
   /// Collective, under the name `call_name`.
-  Totals all_reduce(const World& world, const std::string& call_name) const;
+  Totals all_reduce(const World& world, const std::string& call_name);
 
  private:
   struct Sum {
@@ -36,8 +37,11 @@ class MetricAccumulator {
 
   static void merge(Sums& sums, const std::string& name, const Sum& part);
 
-  /// With their weights. They stay on the device until `all_reduce`, so the host waits only once.
-  std::vector<std::pair<at::Tensor, double>> losses_;
+  void take_oldest_loss();
+
+  /// With their weights. Each is read once it has arrived, so that the host does not wait for it.
+  std::deque<std::pair<offload::HostCopy, double>> losses_;
+  Sum loss_;
   Sums sums_;
 };
 

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <future>
+#include <optional>
 
 #include "integrations/trainer/saved_run.h"
 #include "tessera/log.h"
@@ -15,7 +17,7 @@ namespace tessera::trainer {
 class TrainingData {
  public:
   struct MicroBatch {
-    Task::Indices indices;
+    Task::Batch batch;
     int64_t samples = 0;  ///< On this rank. 0 for a filler.
     bool ends_epoch = false;
   };
@@ -23,15 +25,17 @@ class TrainingData {
   /// `task` must outlive it.
   TrainingData(const Task& task, const World& world, const TrainerArguments& arguments);
 
-  const Task& task() const { return task_; }
   /// That of the next step, or of the one under way.
   int64_t epoch() const { return position_.epoch; }
 
   /// Goes back to the end of the last whole step. `batch_size` is as for `end_step`.
   void rewind(int64_t batch_size);
   void begin_step() { sampler_.reset(); }
-  /// A step must take none after the one that ends the epoch.
-  MicroBatch next(int64_t micro_batch_size);
+  /// A step must take none after the one that ends the epoch. `device` is the current one of a
+  /// thread that fetches ahead.
+  MicroBatch next(int64_t micro_batch_size, at::Device device);
+  /// Until `next`, the dataset is then this thread's alone.
+  void pause_fetching() const;
   /// Under `drop_last`, moves on to the next epoch unless this one still has `batch_size` samples.
   void end_step(int64_t batch_size);
 
@@ -41,12 +45,21 @@ class TrainingData {
   void load(const SavedRun& saved, const LogSink& log);
 
  private:
+  struct Fetched {
+    Task::Indices indices;
+    std::future<Task::Batch> batch;
+  };
+
+  void fetch_ahead(int64_t micro_batch_size, at::Device device);
+
   const Task& task_;
   int64_t seed_;
   bool shuffle_;
   bool drop_last_;
   DistributedSampler sampler_;
   DistributedSampler::Position position_;
+  std::optional<DistributedSampler> look_ahead_;  ///< Set if it is to fetch ahead.
+  std::optional<Fetched> fetched_;
 };
 
 }  // namespace tessera::trainer

@@ -84,17 +84,19 @@ StepReport TrainingLoop::step(Engine& engine) {
   const LossAutocast autocast(engine.dtype());
   MetricAccumulator accumulator;
   data.begin_step();
+  const auto pause_fetching = c10::make_scope_exit([&] { data.pause_fetching(); });
   for (int64_t taken = 1, last = accumulation; taken <= last; ++taken) {
-    const TrainingData::MicroBatch batch = data.next(engine.train_micro_batch_size_per_gpu());
-    if (batch.ends_epoch) {
+    const auto [batch, samples, ends_epoch] =
+        data.next(engine.train_micro_batch_size_per_gpu(), engine.device());
+    if (ends_epoch) {
       last = taken;
       engine.close_accumulation_window();
     }
     bool& runs_filler = WorldAccess::ranks(with_.world).runs_filler;
-    runs_filler = batch.samples == 0;
+    runs_filler = samples == 0;
     const auto end_filler = c10::make_scope_exit([&] { runs_filler = false; });
-    const Score score = data.task().run(engine, batch.indices);
-    engine.backward(score.loss, {.weight = accumulator.add(score, batch.samples)});
+    const Score score = batch(engine);
+    engine.backward(score.loss, {.weight = accumulator.add(score, samples)});
     if (taken == last || managed) engine.step();
   }
   data.end_step(engine.train_batch_size());

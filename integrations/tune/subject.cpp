@@ -23,7 +23,9 @@ Node node_at(const Config& config, const std::string& path) {
   return at.node();
 }
 
-bool is_stated(const Node& node) { return !node.is_null() && !node.is_auto(); }
+bool is_stated(const Node& node) {
+  return !node.is_null() && (!node.is_auto() || node.key == "placement");  // There it is a value.
+}
 
 /// 2 and "2" are the same to the engine.
 bool alike(const Node& a, const Node& b) {
@@ -99,7 +101,8 @@ void Subject::add_batch(std::vector<Setting>& to, const Config& target, int64_t 
 std::vector<Subject::Setting> Subject::settings_for(const Config& target,
                                                     const Choice& choice) const {
   std::vector<Setting> settings = {
-      {"zero_optimization.stage", {int64_t{choice.stage}}, {int64_t{0}}}};
+      {"zero_optimization.stage", {int64_t{choice.stage}}, {int64_t{0}}},
+      {"tessera.placement", {std::string("manual")}, {std::string("manual")}}};
   const auto add_offload = [&](const std::string& section, OffloadDevice device) {
     settings.push_back({section + ".device", {name_of(device)}, {name_of(OffloadDevice::none)}});
     const std::string path = section + ".nvme_path";

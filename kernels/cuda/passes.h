@@ -108,8 +108,8 @@ TESSERA_DEVICE void update_pack(const PreparedUpdate& job, Pack pack) {
     TESSERA_UNROLL
     for (int i = 0; i < kPackNumel; ++i) {
       State<float> state{slots[0].lane[i], slots[1].lane[i], slots[2].lane[i]};
-      master.lane[i] =
-          next_weight(scalars, master.lane[i], job.gradient_scale * gradient.lane[i], state);
+      const float scaled = job.gradient_scale * (job.gradient_weight * gradient.lane[i]);
+      master.lane[i] = next_weight(scalars, master.lane[i], scaled, state);
       TESSERA_UNROLL
       for (int slot = 0; slot < kStateSlots; ++slot) slots[slot].lane[i] = state[slot];
     }

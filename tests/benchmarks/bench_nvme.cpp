@@ -28,9 +28,9 @@ constexpr double kMostBytes = 1.5e9;
 constexpr double kMostTimeRatio = 1.3;
 constexpr int kRounds = 5;
 
-// Of each fp32 parameter an update reads the gradient for the norm, then that, the weight and two
-// moments. It writes the last three.
-constexpr int64_t kBytesRead = 20;
+// Of each fp32 parameter an update reads the gradient, the weight and two moments. It writes the
+// last three.
+constexpr int64_t kBytesRead = 16;
 constexpr int64_t kBytesWritten = 12;
 constexpr int64_t kBytesKept = 16;
 
@@ -140,7 +140,10 @@ bool run_benchmark(const fs::path& folder) {
       losses.push_back(loss.item<double>());
     });
     cached = std::max(cached, cached_bytes(folder));
-    const double update = seconds_of([&] { engine.step(); });
+    const double update = seconds_of([&] {
+      engine.step();
+      engine.wait_for_update();
+    });
     if (!engine.was_step_applied()) throw Error("an update was skipped");
     cached = std::max(cached, cached_bytes(folder));
     const double baseline = seconds_of([&] {

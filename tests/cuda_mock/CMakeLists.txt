@@ -21,7 +21,8 @@ add_custom_command(TARGET cuda_mock POST_BUILD
                            "$<TARGET_FILE_DIR:cuda_mock>/libnvidia-ml.so.1" VERBATIM)
 
 tessera_target(mock_cases PROGRAM PCH torch SOURCES suite/*.cpp LINK tessera::tessera)
-add_dependencies(mock_cases cuda_mock)
+# One case calls NCCL itself, and through LibTorch's process group.
+target_link_libraries(mock_cases PRIVATE cuda_mock "${LibTorch_LIBRARY_DIR}/libtorch_cuda.so")
 foreach(suite Modes Collectives Programs Devices Exits Endings TheMock)
   add_test(NAME mock_${suite}
            COMMAND python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/suite/mock_test.py"

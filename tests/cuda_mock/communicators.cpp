@@ -52,6 +52,11 @@ ncclResult_t end(const char* how, ncclComm_t comm) {
 
 bool mock::is_open(ncclComm_t comm) { return communicators().contains(comm) && comm->open; }
 
+void mock::note_in_order(ncclComm_t comm, size_t bytes) {
+  int64_t& hash = state().counts["link.every.all"];
+  hash = (hash * 31 + std::hash<std::string>()(comm->name) % 65521 + bytes) % 1000000007;
+}
+
 extern "C" {
 
 ncclResult_t ncclGetVersion(int* version) {
@@ -89,7 +94,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   if (std::ssize(std::set(gpus.begin(), gpus.end())) != size) {
     return refuse_nccl(__func__, "two ranks share a device", ncclInvalidUsage);
   }
-  return create(comm, {id.internal, size, rank, current_device});
+  create(comm, {id.internal, size, rank, current_device});
+  if (size > 1) note_in_order(*comm, 0);  // It may wait for the device's kernels.
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {

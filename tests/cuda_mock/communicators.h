@@ -19,6 +19,9 @@ namespace mock {
 
 bool is_open(ncclComm_t comm);
 
+/// Adds to the hash of the order in which this rank has used its communicators.
+void note_in_order(ncclComm_t comm, size_t bytes);
+
 inline ncclResult_t refuse_nccl(const char* function, const char* problem,
                                 ncclResult_t error = ncclInvalidArgument) {
   complain(function, problem);

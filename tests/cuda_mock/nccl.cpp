@@ -1,6 +1,6 @@
 // NCCL's operations. They are checked and counted, but nothing passes between ranks and nothing
 // waits. Each link's message sizes are hashed in order, so that two ranks' reports show whether
-// they matched.
+// they matched. So are the collectives of all communicators together.
 
 #include <algorithm>
 
@@ -49,6 +49,7 @@ ncclResult_t operation(const std::string& kind, std::initializer_list<Buffer> bu
                                             : "all";
   int64_t& hash = state().counts["link." + comm->name + "." + link];
   hash = (hash * 31 + largest + 1) % 1000000007;
+  if (link == "all") note_in_order(comm, largest);
   count("nccl." + kind + "." + kTypes[type].name, stream, largest,
         (comm->name + " " + link).c_str());
   if (state().link != Link::sound) stall(stream);

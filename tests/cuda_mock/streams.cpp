@@ -1,6 +1,9 @@
 // The CUDA runtime's streams and events, and the host's waits for them.
 
+#include <pthread.h>
+
 #include <algorithm>
+#include <cstring>
 
 #include "tests/cuda_mock/mock.h"
 
@@ -27,6 +30,13 @@ cudaError_t wait(const char* name, cudaStream_t stream, End end) {
 }
 
 cudaError_t ready(double time) { return has_passed(time) ? cudaSuccess : cudaErrorNotReady; }
+
+void delay_if_updating() {
+  static const int64_t milliseconds = setting("MOCK_UPDATE_DELAY_MS", 0);
+  char name[16] = {};
+  if (milliseconds == 0 || pthread_getname_np(pthread_self(), name, sizeof(name)) != 0) return;
+  if (strcmp(name, "tessera-update") == 0) sleep_until(now() + milliseconds / 1e3);
+}
 
 }  // namespace
 
@@ -88,6 +98,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
 }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
+  delay_if_updating();
   const Call call;
   if (event->device != device_of(stream)) {
     return refuse(__func__, "another device's event", cudaErrorInvalidResourceHandle);

@@ -34,7 +34,11 @@ TEST_F(Bench, ReportsTheDiskTheUpdateAndTheStepOfAllRanksAsJson) {
     EXPECT_GT(report.at(nlohmann::json::json_pointer(figure)).get<double>(), 0) << figure;
   }
   const auto step = [&](const char* key) { return report.at("step").at(key).get<double>(); };
-  const double saved = step("synchronous_seconds") - step("seconds");
+  const double forward = step("forward_seconds"), update = step("update_seconds");
+  EXPECT_GT(std::min({forward, update, step("backward_seconds")}), 0);
+  EXPECT_NEAR(step("bound_seconds"), step("backward_seconds") + std::max(forward, update), 1e-9);
+  EXPECT_DOUBLE_EQ(step("over_bound"), step("seconds") / step("bound_seconds"));
+  const double saved = step("synchronous_seconds") - (forward + step("backward_seconds") + update);
   EXPECT_DOUBLE_EQ(step("hidden_share"), std::clamp(saved / step("transfer_seconds"), 0.0, 1.0));
   EXPECT_TRUE(report.at("bus").is_null());
   EXPECT_TRUE(report.at("suggested").at("ratio").is_null());
@@ -48,9 +52,11 @@ TEST_F(Bench, FollowsTheConfigWithoutItsMonitorsAndSaysWhatItLacks) {
       "csv_monitor": {"enabled": true, "output_path": "curves"},
       "tensorboard": {"enabled": true, "output_path": "curves"},
       "zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}})");
-  const Outcome outcome = bench({"--config", "config.json", "--params", "50K"});
+  const Outcome outcome =
+      bench({"--config", "config.json", "--model", "gpt:layers=1,width=32", "--seq-len", "8"});
   ASSERT_EQ(outcome.status, 0) << outcome;
-  for (const char* text : {"stage 3", "CPU update", "no GPU", "--nvme-path", "nothing to hide"}) {
+  for (const char* text : {"21216 parameters", "stage 3", "Bound", "CPU update", "no GPU",
+                           "--nvme-path", "nothing to hide"}) {
     EXPECT_THAT(outcome.out, HasSubstr(text));
   }
   EXPECT_FALSE(exists(path("curves")));
@@ -69,6 +75,8 @@ TEST_F(Bench, RefusesBadInput) {
   EXPECT_THAT(bench({"--params", "many"}), ends_with(2, "no count of parameters"));
   EXPECT_THAT(bench({"--params", "2e12"}), ends_with(2, "at most 1e12"));
   EXPECT_THAT(bench({"--params", "1e12"}), ends_with(2, "are available"));
+  EXPECT_THAT(bench({"--params", "1M", "--model", "gpt"}), ends_with(2, "leave one out"));
+  EXPECT_THAT(bench({"--seq-len", "0"}), ends_with(2, "--seq-len must be from 1"));
   EXPECT_THAT(bench({"--ranks", "0"}), ends_with(2, "--ranks must be from 1"));
   EXPECT_THAT(bench({"--config", "missing.json"}), ends_with(2, "missing.json"));
   EXPECT_THAT(bench({"--ranks", "2", "--set", "aio.block_size=0"}), ends_with(2, "aio.block_size"));

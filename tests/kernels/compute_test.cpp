@@ -156,7 +156,8 @@ TEST_P(Paths, UpdateFollowsLibTorchsOptimizers) {
         std::visit([&](const auto& r) { return stock(r, parameter); }, rule);
     if (!optimizer) continue;
     TensorUpdate job = first_update(rule, parameter);
-    job.gradient_scale = 0.25;
+    job.gradient_weight = 0.5;
+    job.gradient_scale = 0.5;
     for (; job.step <= 10; ++job.step) {
       job.gradient = at::randn({7, 29}).to(kScalarTypes[job.step % 3]);
       parameter.mutable_grad() = job.gradient.to(at::kFloat) / 4;

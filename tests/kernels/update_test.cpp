@@ -32,7 +32,8 @@ struct Shard {
             .step = step,
             .numel = master.numel() - begin,
             .gradient = gradient.input(begin),
-            .gradient_scale = -0.375,
+            .gradient_weight = 0.75,
+            .gradient_scale = -0.5,
             .master = master.floats(begin),
             .state = {state[0].floats(begin), state[1].floats(begin), state[2].floats(begin)},
             .weights = weights.output(begin)};
@@ -59,8 +60,8 @@ void check_update(const Backend& backend, const Shard& shard, const UpdateJob& j
         job.adopt_edits && shard.weights[i] != reference::nearest(shard.master[i], dtype);
     const reference::Element before{edited ? shard.weights[i] : shard.master[i],
                                     {shard.state[0][i], shard.state[1][i], shard.state[2][i]}};
-    expected.push_back(
-        reference::updated(before, job.gradient_scale * shard.gradient[i], job.rule, job.step));
+    expected.push_back(reference::updated(
+        before, job.gradient_scale * job.gradient_weight * shard.gradient[i], job.rule, job.step));
   }
   const std::vector<std::byte> old_weights = shard.weights.bytes();
   backend.update({&job, 1}, 1);

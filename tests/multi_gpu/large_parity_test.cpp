@@ -48,7 +48,10 @@ TEST_F(Gpu, AGptMatchesInFp32) {
 }
 
 TEST_F(Gpu, AGptMatchesInBf16) {
-  Comparison{.make = language_net(gpt_config()), .layouts = kEveryLayout, .dtype = at::kBFloat16}
+  Comparison{.make = language_net(gpt_config()),
+             .layouts = kEveryLayout,
+             .dtype = at::kBFloat16,
+             .settings = {"tessera.overlap_update=true"}}
       .run();
 }
 

@@ -4,8 +4,13 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <pthread.h>
 
+#include <array>
+#include <atomic>
 #include <mutex>
+#include <string_view>
+#include <thread>
 #include <utility>
 
 #include "tests/support/simulated_memory.h"
@@ -21,6 +26,22 @@ c10::Stream stream_of(c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE
 Mark mark_of(void* event) {
   const auto held = lock();
   return *static_cast<Mark*>(event);
+}
+
+std::atomic<std::chrono::milliseconds> update_delay;
+
+// A stream's thread selects it before each piece of work.
+void delay_if_updating(c10::StreamId next) {
+  if (update_delay.load().count() == 0 || current_stream() != kDefaultStream ||
+      next == kDefaultStream)
+    return;
+  std::array<char, 16> name{};
+  pthread_getname_np(pthread_self(), name.data(), name.size());
+  if (name.data() != std::string_view("tessera-update")) return;
+  const auto start = std::chrono::steady_clock::now();
+  while (std::chrono::steady_clock::now() - start < update_delay.load()) {
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
 }
 
 struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
@@ -54,6 +75,7 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
     return stream_of(next_side_stream());
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
+    delay_if_updating(stream.id());
     return stream_of(std::exchange(current_stream(), stream.id()));
   }
   bool queryStream(const c10::Stream& stream) const override { return poll(end_of(stream.id())); }
@@ -114,6 +136,10 @@ c10::Device simulated_device() {
   std::call_once(named, [] { c10::register_privateuse1_backend("simulated"); });
   return simulated::kDevice;
 }
+
+SlowUpdates::SlowUpdates(std::chrono::milliseconds delay) { simulated::update_delay = delay; }
+
+SlowUpdates::~SlowUpdates() { simulated::update_delay = std::chrono::milliseconds(0); }
 
 SimulatedCounters simulated_counters() {
   const auto held = simulated::lock();

@@ -2,6 +2,7 @@
 
 #include <c10/core/Device.h>
 
+#include <chrono>
 #include <cstdint>
 
 /// A simulated accelerator on LibTorch's PrivateUse1 device. It computes with the CPU's kernels,
@@ -44,6 +45,28 @@ c10::Device simulated_device();
 
 /// Finishes all queued work, then changes the order. It starts as `late`.
 void set_stream_order(StreamOrder order);
+
+/// While it lives, the device has room for so many more bytes, and then throws `OutOfMemoryError`.
+/// As on a GPU, freed memory counts as free only once the allocator's cache has been emptied.
+class SimulatedRoom {
+ public:
+  explicit SimulatedRoom(int64_t bytes);
+  SimulatedRoom(const SimulatedRoom&) = delete;
+  SimulatedRoom& operator=(const SimulatedRoom&) = delete;
+  ~SimulatedRoom();
+};
+
+/// While it lives, the thread that runs overlapped updates sleeps before each piece of its work. A
+/// `delay` of `kUntilReleased` stops it there instead.
+class SlowUpdates {
+ public:
+  static constexpr std::chrono::milliseconds kUntilReleased = std::chrono::minutes(1);
+
+  explicit SlowUpdates(std::chrono::milliseconds delay);
+  SlowUpdates(const SlowUpdates&) = delete;
+  SlowUpdates& operator=(const SlowUpdates&) = delete;
+  ~SlowUpdates();
+};
 
 /// All but `live_bytes` only grow: compare two readings.
 struct SimulatedCounters {

@@ -1,5 +1,6 @@
 #include "tests/support/simulated_memory.h"
 
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <algorithm>
@@ -19,6 +20,7 @@ namespace {
 constexpr uintptr_t kDeviceBits = ~uintptr_t{0} << 47;
 // All ones is a NaN in every floating-point type, and -1 as an index.
 constexpr int kPoison = 0xff;
+constexpr int64_t kAmpleBytes = int64_t{1} << 40;
 
 struct Block {
   std::byte* host = nullptr;
@@ -35,15 +37,19 @@ void poison(const Block& block) {
           [host = block.host, bytes = block.bytes] { std::memset(host, kPoison, bytes); });
 }
 
-class BlockCache final : public c10::Allocator {
+class BlockCache final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     if (bytes == 0) return {nullptr, kDevice};
     const auto held = lock();
+    TORCH_CHECK_WITH(OutOfMemoryError,
+                     counters().live_bytes + static_cast<int64_t>(bytes) <= capacity,
+                     "simulated device: no room for ", bytes, " bytes");
     recycle();
     Block& block = take(current_stream(), bytes);
     poison(block);
     counters().live_bytes += static_cast<int64_t>(bytes);
+    reserved_ = std::max(reserved_, counters().live_bytes);
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the point is an address that leads nowhere.
     return {reinterpret_cast<void*>(block.address()), &block, &release, kDevice};
   }
@@ -54,6 +60,24 @@ class BlockCache final : public c10::Allocator {
       std::memcpy(target, source, bytes);
     });
   }
+
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    const auto held = lock();
+    reserved_ = counters().live_bytes;
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex /*device*/) override {
+    const auto held = lock();
+    return {std::max<int64_t>(capacity - reserved_, 0), capacity};
+  }
+  void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
+    record_use(memory, stream.id());
+  }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*device*/) override {
+    return {};
+  }
+  void resetAccumulatedStats(c10::DeviceIndex /*device*/) override {}
+  void resetPeakStats(c10::DeviceIndex /*device*/) override {}
 
   std::byte* locate(const void* pointer, size_t bytes) const {
     const auto held = lock();
@@ -81,6 +105,8 @@ class BlockCache final : public c10::Allocator {
     }
     if (!instance().offer(block)) instance().in_use_elsewhere_.push_back(&block);
   }
+
+  int64_t capacity = kAmpleBytes;
 
  private:
   Block& take(c10::StreamId stream, size_t bytes) {
@@ -112,6 +138,7 @@ class BlockCache final : public c10::Allocator {
   std::map<uintptr_t, Block> blocks_;
   std::map<std::pair<c10::StreamId, size_t>, std::vector<Block*>> free_;
   std::vector<Block*> in_use_elsewhere_;
+  int64_t reserved_ = 0;  ///< The most that has been live since the cache was emptied.
 };
 
 }  // namespace
@@ -142,3 +169,17 @@ SimulatedCounters& counters() {
 }
 
 }  // namespace tessera::testing::simulated
+
+namespace tessera::testing {
+
+SimulatedRoom::SimulatedRoom(int64_t bytes) {
+  const auto held = simulated::lock();
+  simulated::BlockCache::instance().capacity = simulated::counters().live_bytes + bytes;
+}
+
+SimulatedRoom::~SimulatedRoom() {
+  const auto held = simulated::lock();
+  simulated::BlockCache::instance().capacity = simulated::kAmpleBytes;
+}
+
+}  // namespace tessera::testing

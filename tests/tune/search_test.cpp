@@ -62,6 +62,13 @@ struct Machine {
   std::vector<Choice> tried = {};
 };
 
+TEST(Search, TurnsAutomaticPlacementOffForItsOwnChoices) {
+  const std::string automatic = std::string(kBatch) + "tessera: {placement: 'auto'}";
+  EXPECT_THAT(subject_of(automatic).overrides({2, cpu, none, 3}),
+              Contains("tessera.placement=\"manual\""));
+  EXPECT_THAT(subject_of(kBatch).overrides({0, none, none, 3}), IsEmpty());
+}
+
 TEST(Search, WithRoomFindsTheFastestOfEverything) {
   Machine machine{1000 * kMillion};
   const Search search = machine.search();

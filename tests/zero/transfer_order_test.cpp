@@ -8,9 +8,10 @@
 #include <atomic>
 #include <thread>
 
+#include "offload/host_copy.h"
 #include "tests/support/ranks.h"
 #include "tests/support/simulated_device.h"
-#include "zero/shards.h"
+#include "zero/updater.h"
 
 namespace tessera::offload {
 namespace {
@@ -74,7 +75,7 @@ class TransferOrder : public ::testing::Test {
   const Placement on_host{};
   const Placement on_device{device};
   const Placement in_file{.file = std::make_shared<SwapFile>(SwapOptions{folder.path()})};
-  std::array<std::atomic<bool>, 4> slow_lanes{};
+  std::array<std::atomic<bool>, 5> slow_lanes{};
   std::atomic<int> reported = 0;
   std::atomic<int> reported_early = 0;
   OffloadContext context;
@@ -96,6 +97,66 @@ TEST_F(TransferOrder, ALeaseSeesTheWriteBeforeIt) {
     EXPECT_TRUE(holds(lease[kAll], 2));
     lease.finish();
   }
+}
+
+TEST_F(TransferOrder, AnArrayMovesBetweenAnyTiersWithItsLastWrite) {
+  for (const Placement& from : {on_host, in_file, on_device}) {
+    for (const Placement& to : {on_host, in_file, on_device}) {
+      Array& array = array_of(1, from);
+      hold_up(Lane::writes);
+      overwrite(array, 2);
+      const MemoryReport before = context.tracker().report();
+      array.move_to(to);
+      EXPECT_TRUE(holds(contents(array), 2));
+      const auto gain = [&](const Placement& place) {
+        return context.tracker().report().of(MemoryKind::masters, place.tier()).bytes -
+               before.of(MemoryKind::masters, place.tier()).bytes;
+      };
+      EXPECT_EQ(gain(to), from == to ? 0 : array.bytes());
+      EXPECT_EQ(gain(from), -gain(to));
+    }
+  }
+}
+
+TEST_F(TransferOrder, AnOverwriteFollowsTheDevicesOwnWork) {
+  Array& array = array_of(1, on_device);
+  array[kAll].add_(1);
+  Lease lease = array.lease(kAll, Access::overwrite, at::kCPU);
+  lease[kAll].fill_(7);
+  lease.finish();
+  for (const Event& upload : array.pending(kAll, Access::read)) upload.wait();
+  EXPECT_TRUE(holds(contents(array), 7));
+}
+
+TEST_F(TransferOrder, TheDeviceMayReuseWhatItHasWritten) {
+  Array& file = array_of(1, in_file);
+  const at::Tensor values = filled(2).to(device);
+  hold_up(Lane::writes);
+  file.write(kAll, values);
+  EXPECT_TRUE(holds(values.fill_(3), 3));
+  EXPECT_TRUE(holds(contents(file), 2));
+
+  Array& host = array_of(1, on_host);
+  Lease lease = host.lease(kAll, Access::overwrite, device);
+  const at::Tensor copy = lease[kAll].fill_(2);
+  hold_up(Lane::writes);
+  lease.finish();
+  EXPECT_TRUE(holds(copy.fill_(3), 3));
+  EXPECT_TRUE(holds(contents(host), 2));
+}
+
+TEST_F(TransferOrder, AHostCopyKeepsItsMemoryUntilItIsFilled) {
+  const at::Tensor values = filled(1).to(device);
+  const Event before = Event::now(device);
+  std::ignore = HostCopy(values);
+  EXPECT_TRUE(before.passed());
+}
+
+TEST_F(TransferOrder, AHostCopyHasWhatItsStreamLeft) {
+  const at::Tensor values = filled(1).to(device).add_(1);
+  const HostCopy copy(values);
+  values.add_(1);
+  EXPECT_TRUE(copy.get().equal(filled(2)));
 }
 
 TEST_F(TransferOrder, ADownloadFollowsTheDevicesOwnWork) {
@@ -138,7 +199,7 @@ TEST_F(TransferOrder, AWriteWaitsForAnUploadOfTheOldValues) {
     Array& array = array_of(1, on_host);
     const at::Tensor out = at::empty({kAll.size()}, device);
     on_side_stream([&] { array.read(kAll, out); });
-    accumulates ? array.accumulate(kAll, filled(1), 1, /*keep=*/true)
+    accumulates ? void(array.accumulate(kAll, filled(1), 1, /*keep=*/true))
                 : array.write(kAll, filled(2));
     EXPECT_TRUE(holds(contents(array), 2));
     side.finish(device);
@@ -208,12 +269,38 @@ TEST_F(SynchronousOrder, ATransferIsOverWhenItIsReportedAndReturns) {
 TEST_F(SynchronousOrder, ACollectiveIsOverWhenItIsReportedAndReturns) {
   zero::Ranks ranks({}, 0);
   zero::Communicator communicator(ranks, {.stage = 3, .device = device}, context);
-  zero::Unit unit(context, {.name = "unit", .numel = kAll.size()}, {.weights = on_device});
+  zero::Unit unit(context, {.name = "unit", .numel = kAll.size()},
+                  {.placement = {.weights = on_device}});
   slow(Lane::collectives) = true;
   const Event done = communicator.gather_weights(unit, at::empty({kAll.size()}, device));
   EXPECT_EQ(reported, 1);
   done.wait();
   EXPECT_EQ(reported_early, 0);
+}
+
+// As an opaque optimizer's write to another parameter of the unit does.
+TEST_F(TransferOrder, AnOverlappedUpdateFollowsTheDevicesOwnWork) {
+  zero::Ranks ranks({}, 0);
+  const zero::Plan plan{.stage = 2,
+                        .device = device,
+                        .offloaded_state = on_host,
+                        .unit_numel = kAll.size(),
+                        .overlaps_update = true};
+  const std::vector<zero::ParameterSpec> specs{{.name = "weight", .tensor = filled(1)}};
+  zero::Shards shards(ranks, plan, context);
+  zero::Updater updater(shards);
+  ranks.order().call({.name = "fill"}, [&] {
+    shards.fill(specs, zero::plan_units(specs, plan, 0, 1),
+                [](const zero::Parameter& each) { return each.tensor; });
+  });
+  context.drain();
+  Array& weights = shards.units()[0].weights();
+  weights[kAll].fill_(4);
+  const std::optional halving(zero::Assignment{kernels::Sgd{.lr = 1, .weight_decay = 0.5}});
+  updater.update({&halving, 1}, std::array{0});
+  updater.wait();
+  EXPECT_TRUE(holds(contents(weights), 2));
+  context.drain();
 }
 
 // So that it is `initialize` that throws if they cannot be.

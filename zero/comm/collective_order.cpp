@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "tessera/error.h"
@@ -24,6 +25,11 @@ std::string describe_current_exception() {
   }
 }
 
+bool holds(const Schedule& schedule, size_t begin, size_t end, TaskId id) {
+  const auto part = std::span(schedule).subspan(begin, end - begin);
+  return std::ranges::find(part, id) != part.end();
+}
+
 }  // namespace
 
 /// What a rank says in a control exchange.
@@ -31,13 +37,14 @@ struct CollectiveOrder::Status {
   enum class Kind : uint8_t { waiting, ahead, asking, failed };
 
   static auto fields(auto& self) {
-    return std::tie(self.kind, self.place, self.variant, self.start, self.payload, self.tasks,
-                    self.schedules_outdated);
+    return std::tie(self.kind, self.place, self.variant, self.may_loop, self.start, self.payload,
+                    self.tasks, self.schedules_outdated);
   }
 
   Kind kind = Kind::waiting;
   std::string place = {};
   int64_t variant = 0;
+  bool may_loop = false;
   Call::Start start = Call::Start::together;
   std::string payload = {};  ///< From a rank that failed, why.
   Schedule tasks = {};       ///< The one asked for, or all that the phase needed.
@@ -137,10 +144,15 @@ CollectiveOrder::Payloads CollectiveOrder::open(const Call& call, const std::str
   }
   const std::vector<Status> all = wait_at({.place = call.name + call.detail,
                                            .variant = call.variant,
+                                           .may_loop = call.may_loop,
                                            .start = call.start,
                                            .payload = payload});
   // All must follow one schedule: that of the ranks that are ahead, or else rank 0's.
-  if (key_.empty()) start_phase(pack(call.name, all[0].variant), 0);
+  if (key_.empty()) {
+    std::string key = pack(call.name, all[0].variant);
+    if (all[0].may_loop) looping_keys_.insert(key);
+    start_phase(std::move(key), 0);
+  }
   if (std::ranges::count(all, Call::Start::early, &Status::start) == std::ssize(all)) {
     early_key_ = key_;
   }
@@ -202,36 +214,35 @@ void CollectiveOrder::run_agreed(const std::string& place,
 
 void CollectiveOrder::demand(TaskId id) {
   if (!abandoned_.empty()) throw PeerError(abandoned_);
-  if (is_scheduled(id)) {
-    // What stands before a task that yields may have been put there to be early.
-    const bool yields = tasks_.at(id)->precedence() == Task::Precedence::yields;
-    while (schedule_[cursor_] != id) {
-      const auto passed = tasks_.find(schedule_[cursor_]);
-      issue(schedule_[cursor_++], yields && passed != tasks_.end() && passed->second->due());
-    }
-    issue(schedule_[cursor_++], /*wanted=*/true);
-  } else {
+  while (!is_scheduled(id)) {
     finish_schedule();
     exchange({.kind = Status::Kind::asking, .place = calls_.back(), .tasks = {id}});
+    if (cursor_ == lap_end_) return;  // It has been issued by itself, and no lap has begun.
   }
+  // What stands before a task that yields may have been put there to be early.
+  const bool yields = tasks_.at(id)->yields();
+  while (schedule_[cursor_] != id) {
+    const auto passed = tasks_.find(schedule_[cursor_]);
+    issue(schedule_[cursor_++], yields && passed != tasks_.end() && passed->second->due());
+  }
+  issue(schedule_[cursor_++], /*wanted=*/true);
 }
 
 void CollectiveOrder::advance() {
-  while (cursor_ < schedule_.size() && tasks_.at(schedule_[cursor_])->due()) {
+  while (cursor_ < lap_end_ && tasks_.at(schedule_[cursor_])->due()) {
     issue(schedule_[cursor_++], /*wanted=*/true);
   }
 }
 
 bool CollectiveOrder::is_scheduled(TaskId id) const {
-  const auto rest = schedule_.begin() + static_cast<std::ptrdiff_t>(cursor_);
-  return std::find(rest, schedule_.end(), id) != schedule_.end();
+  return holds(schedule_, cursor_, lap_end_, id);
 }
 
 std::vector<CollectiveOrder::Status> CollectiveOrder::wait_at(const Status& own) {
   if (!abandoned_.empty()) throw PeerError(abandoned_);
-  finish_schedule();
   std::vector<Status> all;
   do {
+    finish_schedule();
     all = exchange(own);
   } while (std::ranges::count(all, Status::Kind::asking, &Status::kind) > 0);
   require_same_place(all);
@@ -254,6 +265,12 @@ std::vector<CollectiveOrder::Status> CollectiveOrder::exchange(Status own) {
     if (each.kind == Status::Kind::asking && std::ranges::count(asked, each.tasks[0]) == 0) {
       asked.push_back(each.tasks[0]);
     }
+  }
+  const size_t next_end = asked.empty() ? lap_end_ : end_of_next_lap();
+  const auto is_in_lap = [&](TaskId id) { return holds(schedule_, lap_end_, next_end, id); };
+  if (std::ranges::any_of(asked, is_in_lap)) {
+    lap_end_ = next_end;
+    return all;
   }
   const bool asking = own.kind == Status::Kind::asking;
   for (const TaskId id : asked) issue(id, asking && id == own.tasks[0]);
@@ -313,19 +330,31 @@ void CollectiveOrder::issue(TaskId id, bool wanted) {
 }
 
 void CollectiveOrder::finish_schedule() {
-  while (cursor_ < schedule_.size()) issue(schedule_[cursor_++], /*wanted=*/false);
+  while (cursor_ < lap_end_) issue(schedule_[cursor_++], /*wanted=*/false);
+}
+
+// One task may well come twice in a pass, as a tied embedding does. Two in a row are a repeat.
+size_t CollectiveOrder::end_of_next_lap() const {
+  if (!looping_keys_.contains(key_)) return schedule_.size();
+  std::set<std::pair<TaskId, TaskId>> pairs;
+  for (size_t at = lap_end_ + 1; at < schedule_.size(); ++at) {
+    if (!pairs.emplace(schedule_[at - 1], schedule_[at]).second) return at;
+  }
+  return schedule_.size();
 }
 
 void CollectiveOrder::learn(const std::vector<Status>& all) {
   Schedule schedule = merge(of_each(all, &Status::tasks));
   std::erase_if(schedule, [this](TaskId id) { return !tasks_.contains(id); });
-  // Each leading task moves up to just behind the one before it, to be under way in good time.
-  auto place = schedule.begin();
-  for (auto at = schedule.begin(); at != schedule.end(); ++at) {
-    const Task::Precedence precedence = tasks_.at(*at)->precedence();
-    if (precedence == Task::Precedence::yields) continue;
-    if (precedence == Task::Precedence::leads) std::rotate(place, at, std::next(at));
-    place = std::next(at);
+  // In each round, a leading task moves up to just behind where the one before it was.
+  for (int round = 0; round < Task::kMostLead; ++round) {
+    auto place = schedule.begin();
+    for (auto at = schedule.begin(); at != schedule.end(); ++at) {
+      const Task& task = *tasks_.at(*at);
+      if (task.yields()) continue;
+      if (task.lead() > round) std::rotate(place, at, std::next(at));
+      place = std::next(at);
+    }
   }
   std::vector<Schedule>& phases = schedules_[key_];
   if (phases.size() <= phase_ && schedule.empty()) return;
@@ -339,13 +368,14 @@ void CollectiveOrder::start_phase(std::string key, size_t phase) {
   const auto known = schedules_.find(key_);
   const bool scheduled = known != schedules_.end() && phase_ < known->second.size();
   schedule_ = scheduled ? known->second[phase_] : Schedule();
-  cursor_ = 0;
+  cursor_ = lap_end_ = 0;
+  lap_end_ = end_of_next_lap();
   needs_.clear();
 }
 
 void CollectiveOrder::abandon(const std::string& reason) {
   // Ranks that are ahead have issued what is left of the schedule.
-  while (cursor_ < schedule_.size()) {
+  while (cursor_ < lap_end_) {
     const TaskId id = schedule_[cursor_++];
     const auto stand_in = stand_ins_.find(id);
     stand_in != stand_ins_.end() ? stand_in->second() : issue(id, /*wanted=*/false);

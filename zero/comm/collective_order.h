@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,10 @@
 // finishes the schedule and asks for it in an exchange; ranks that have reached the end of the
 // phase keep exchanging, and serve it. The ranks' needs are then merged into that phase's next
 // schedule, so a steady run asks for nothing.
+//
+// A generation loop repeats a model's tasks as often as it likes, and the next such call may need
+// them only once. So the schedule of a call that *may loop* is cut into *laps*, where it starts to
+// repeat itself. A lap after the first is issued only if some rank asks for one of its tasks.
 //
 // Every message also says where its rank is and whether it has failed. A disagreement is therefore
 // an error on all ranks, and never a hang or a mixed-up buffer.
@@ -40,10 +45,12 @@ class Task {
   /// Starts it. Unless `wanted`, this rank only serves the others.
   virtual void issue(bool wanted) = 0;
 
-  /// Schedules put a task that leads ahead of those that yield and were needed just before it. All
-  /// that do not yield stay in their order.
-  enum class Precedence { leads, keeps_place, yields };
-  virtual Precedence precedence() const = 0;
+  /// Whether others may overtake it. All that do not yield stay in their order.
+  virtual bool yields() const = 0;
+  /// Schedules put it ahead of tasks that yield, to be under way in good time: at most to just
+  /// behind the `lead`th before it that does not. Up to `kMostLead`.
+  virtual int lead() const { return 0; }
+  static constexpr int kMostLead = 2;
 };
 
 using TaskId = int32_t;
@@ -70,6 +77,7 @@ struct Call {
   std::string name;         ///< As users know it. It must be the same on every rank.
   std::string detail = {};  ///< Follows the name in messages, and must be the same too.
   int64_t variant = 0;      ///< Calls that need different tasks keep schedules apart by this.
+  bool may_loop = false;    ///< The same for all calls of one name and variant.
   /// Runs before the opening. If it throws, the body runs on no rank that waits for the opening.
   std::function<void()> check = {};
   Start start = Start::together;
@@ -168,6 +176,7 @@ class CollectiveOrder {
   void report_failure(const std::string& what) noexcept;
   void issue(TaskId id, bool wanted);
   void finish_schedule();
+  size_t end_of_next_lap() const;
   void learn(const std::vector<Status>& all);
   void start_phase(std::string key, size_t phase);
   [[noreturn]] void abandon(const std::string& reason);
@@ -180,6 +189,7 @@ class CollectiveOrder {
   TaskId next_id_ = 0;
   bool schedules_outdated_ = false;
   std::map<std::string, std::vector<Schedule>> schedules_;  ///< By the key of a call, and by phase.
+  std::set<std::string> looping_keys_;
   std::string early_key_;  ///< Of the call that may start early. The same on all ranks.
   int64_t blocking_exchanges_ = 0;
 
@@ -188,6 +198,7 @@ class CollectiveOrder {
   size_t phase_ = 0;
   Schedule schedule_;
   size_t cursor_ = 0;
+  size_t lap_end_ = 0;  ///< How far all ranks will issue the schedule.
   Schedule needs_;
   std::string abandoned_;        ///< Why the ranks gave this call up, once they have.
   std::exception_ptr reported_;  ///< The last failure that the other ranks know of.

@@ -11,6 +11,7 @@
 #include "zero/comm/backends/gloo_link.h"
 #include "zero/comm/backends/host_group.h"
 #include "zero/comm/backends/nccl_backend.h"
+#include "zero/comm/launch_order.h"
 #include "zero/intercept/intercept.h"
 
 namespace tessera::zero {
@@ -32,7 +33,10 @@ bool wants_gloo_collectives(HostTransport& transport, int tag) {
 /// Collective. Null where the transport serves the device.
 std::unique_ptr<Group> connect_library(HostTransport& transport, at::Device device, int tag) {
   if (transport.size() == 1) return nullptr;
-  if (device.is_cuda()) return connect_nccl(transport, device, tag);
+  if (device.is_cuda()) {
+    BackgroundLaunch::await_others(nullptr);
+    return connect_nccl(transport, device, tag);
+  }
   if (!device.is_cpu() || !wants_gloo_collectives(transport, tag)) return nullptr;
   return std::make_unique<C10dGroup>(transport.gloo().backend(), transport, tag);
 }
@@ -71,15 +75,29 @@ auto CommStream::guarded(const Work& work) {
   }
 }
 
-offload::Event CommStream::run(std::function<void(Group&)> work,
-                               std::vector<offload::Event> after) {
+std::function<void()> CommStream::job(std::function<void(Group&)> work,
+                                      std::vector<offload::Event> after) {
+  if (launches_kernels()) BackgroundLaunch::await_others(this);
   after.push_back(offload::Event::now(device_));
-  return stream_.run([this, work = std::move(work), after = std::move(after)] {
+  return [this, work = std::move(work), after = std::move(after)] {
     guarded([&] {
       for (const offload::Event& event : after) event.join(device_);
       work(*group_);
     });
-  });
+  };
+}
+
+offload::Event CommStream::run(std::function<void(Group&)> work,
+                               std::vector<offload::Event> after) {
+  return stream_.run(job(std::move(work), std::move(after)));
+}
+
+offload::Event CommStream::run_in_background(std::function<void(Group&)> work,
+                                             std::vector<offload::Event> after) {
+  std::function<void()> whole = job(std::move(work), std::move(after));
+  auto launch = launches_kernels() ? std::make_shared<BackgroundLaunch>(*this) : nullptr;
+  return background_ = stream_.run_in_background(
+             [whole = std::move(whole), launch = std::move(launch)] { whole(); });
 }
 
 offload::Event CommStream::run_staged(Rounds rounds) {

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "offload/stream.h"
@@ -23,10 +24,18 @@ class CommStream {
   at::Device device() const { return device_; }
   /// Whether its group is a library's, and not built from the transport's exchanges.
   bool has_library() const { return has_library_; }
+  /// Whether its collectives are kernels, which all ranks must launch in one order.
+  bool launches_kernels() const { return has_library_ && device_.is_cuda(); }
 
   /// Queues `work` after what the caller has issued for the device. Work that throws leaves the
   /// ranks out of step, so it aborts the transport.
   offload::Event run(std::function<void(Group&)> work, std::vector<offload::Event> after = {});
+  /// The same for work that may go on after the collective call, which therefore does not `finish`
+  /// it. See Note [Collectives in the background].
+  offload::Event run_in_background(std::function<void(Group&)> work,
+                                   std::vector<offload::Event> after);
+  /// Blocks until that is done, and throws if some failed.
+  void finish_background() { std::exchange(background_, {}).wait(); }
 
   /// Whether it takes staged work. See Note [Staged work].
   bool stages() const {
@@ -47,12 +56,14 @@ class CommStream {
  private:
   template <class Work>
   auto guarded(const Work& work);
+  std::function<void()> job(std::function<void(Group&)> work, std::vector<offload::Event> after);
 
   HostTransport& transport_;
   int tag_;
   at::Device device_;
   std::unique_ptr<Group> group_;
   bool has_library_;
+  offload::Event background_;
   offload::Stream stream_;
 };
 

@@ -37,8 +37,9 @@ ExitHook::~ExitHook() {
 void ExitHook::run_all() {
   if (exit_hooks().process != getpid()) return;
   const std::lock_guard lock(exit_hooks().mutex);
-  for (const ExitHook* hook : std::exchange(exit_hooks().live, {})) {
-    if (hook->process_ == getpid()) hook->work_();
+  const std::vector<ExitHook*> live = std::exchange(exit_hooks().live, {});
+  for (auto hook = live.rbegin(); hook != live.rend(); ++hook) {
+    if ((*hook)->process_ == getpid()) (*hook)->work_();
   }
 }
 

@@ -10,8 +10,8 @@
 namespace tessera::zero {
 
 /// Runs `work` if this process exits while the hook lives: before all statics that were made before
-/// the hook are destroyed, and so before a driver that is loaded by then goes. A forked child does
-/// not run it. It must not throw.
+/// the hook are destroyed, and so before a driver that is loaded by then goes. The newest hook runs
+/// first. A forked child does not run it. It must not throw.
 class ExitHook {
  public:
   explicit ExitHook(std::function<void()> work);

@@ -37,6 +37,10 @@ class Ranks {
   /// Numbers the engines of this world alike on every rank, if called inside a collective call.
   int64_t next_engine_number() { return engines_++; }
 
+  /// Likewise, a tag of the transport for another thread. It is far past those of streams and
+  /// saves.
+  int next_tag() { return next_tag_++; }
+
   /// What this rank's loss weighs in the `Engine::backward` under way, and otherwise 1.
   double loss_weight = 1;
   /// This rank's micro-batch only keeps it in step, and is no part of the global batch.
@@ -60,6 +64,7 @@ class Ranks {
   CollectiveOrder order_;
   int local_rank_;
   int64_t engines_ = 0;
+  int next_tag_ = 1 << 24;
   std::optional<ExitHook> exit_hook_;
 };
 

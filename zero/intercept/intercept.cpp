@@ -14,9 +14,17 @@ constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
 
 std::atomic<OperatorHandler> default_handler = nullptr;
 thread_local OperatorHandler thread_handler = nullptr;
+std::atomic<OperatorWatcher> the_watcher = nullptr;
+/// Autograd's threads have the key, but neither of these.
+thread_local bool is_watched = false;
+thread_local int intercepting_scopes = 0;
 
 void fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const OperatorCall call{.op = op, .keys = keys, .stack = *stack};
+  const OperatorWatcher watcher = the_watcher.load();
+  if (watcher != nullptr && !watcher(call) && is_watched && intercepting_scopes == 0) {
+    c10::impl::tls_set_dispatch_key_included(kKey, false);
+  }
   const OperatorHandler handler =
       thread_handler != nullptr ? thread_handler : default_handler.load();
   if (handler != nullptr) {
@@ -73,14 +81,25 @@ void OperatorCall::for_each_tensor(
 
 void set_default_handler(OperatorHandler handler) { default_handler = handler; }
 
+void watch_operators(OperatorWatcher watcher) {
+  register_fallback();
+  the_watcher = watcher;
+  is_watched = true;
+  c10::impl::tls_set_dispatch_key_included(kKey, true);
+}
+
 InterceptOperators::InterceptOperators(OperatorHandler handler)
     : outer_(std::exchange(thread_handler, handler)) {
   register_fallback();
+  ++intercepting_scopes;
   c10::impl::tls_set_dispatch_key_included(kKey, true);
   c10::impl::tls_set_dispatch_key_excluded(kKey, false);
 }
 
-InterceptOperators::~InterceptOperators() { thread_handler = outer_; }
+InterceptOperators::~InterceptOperators() {
+  --intercepting_scopes;
+  thread_handler = outer_;
+}
 
 PauseInterception::PauseInterception() : guard_(kKey) {}
 

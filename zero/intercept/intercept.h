@@ -33,6 +33,13 @@ using OperatorHandler = void (*)(const OperatorCall&);
 /// Sets the handler of every scope that has none of its own.
 void set_default_handler(OperatorHandler handler);
 
+/// Sees an operator before any handler does, and returns whether it wants to see more.
+using OperatorWatcher = bool (*)(const OperatorCall&);
+
+/// Shows this thread's operators to the process's one watcher, in whatever scope, until it has seen
+/// enough. A guard that restores the thread's dispatch keys, as `InferenceMode` does, also ends it.
+void watch_operators(OperatorWatcher watcher);
+
 /// While it lives, this thread's operators go to a handler. Those of the autograd threads that work
 /// for it go to the default handler.
 class InterceptOperators {

@@ -21,17 +21,6 @@ constexpr int64_t kMaxParameters = 1'000'000'000'000;
 constexpr int64_t kMaxProbeBytes = 256 << 20;
 constexpr int64_t kStateBytesPerParameter = 16;
 
-/// A GPT of about that size, with the usual 128 of width for each layer.
-models::GptSpec shape_for(int64_t parameters) {
-  constexpr int64_t kHeadWidth = 64;
-  const auto count = static_cast<double>(parameters);
-  const int64_t heads = std::max(1LL, std::llround(std::cbrt(count * 128 / 12) / kHeadWidth));
-  const int64_t width = heads * kHeadWidth;
-  return {.layers = std::max(1LL, std::llround(count / (12.0 * width * width))),
-          .width = width,
-          .heads = heads};
-}
-
 /// The least share to offload, in twentieths, that leaves half of the GPU to activations.
 double ratio_for(const StepProbe& probe, at::Device gpu) {
   const auto total = static_cast<double>(at::accelerator::getMemoryInfo(gpu.index()).second);
@@ -81,19 +70,32 @@ Json report_of(const World& world, const OffloadPlan& plan) {
 
 }  // namespace
 
+// With the usual 128 of width for each layer.
+models::GptSpec shape_for(int64_t parameters, int64_t positions) {
+  if (parameters > kMaxParameters) {
+    throw UsageError(c10::str("--params must be at most 1e12, not ", parameters));
+  }
+  constexpr int64_t kHeadWidth = 64;
+  const auto count = static_cast<double>(parameters);
+  const int64_t heads = std::max(1LL, std::llround(std::cbrt(count * 128 / 12) / kHeadWidth));
+  const int64_t width = heads * kHeadWidth;
+  return {.layers = std::max(1LL, std::llround(count / (12.0 * width * width))),
+          .width = width,
+          .heads = heads,
+          .positions = positions};
+}
+
 Config default_config(bool nvme) {
   return Config()
       .set("train_micro_batch_size_per_gpu", 1)
       .set("bf16.enabled", torch::cuda::is_available())
       .set("zero_optimization.stage", 2)
-      .set("zero_optimization.offload_optimizer.device", nvme ? "nvme" : "cpu");
+      .set("zero_optimization.offload_optimizer.device", nvme ? "nvme" : "cpu")
+      .set("tessera.overlap_update", true);
 }
 
-OffloadPlan plan_offload(Config config, int64_t parameters, const std::string& nvme_path,
+OffloadPlan plan_offload(Config config, const models::GptSpec& model, const std::string& nvme_path,
                          int ranks) {
-  if (parameters > kMaxParameters) {
-    throw UsageError(c10::str("--params must be at most 1e12, not ", parameters));
-  }
   if (!config.contains("optimizer.type")) config.set("optimizer.type", "AdamW");
   // The curves of a made-up model do not belong among those of the user's runs.
   config.assign("csv_monitor=null").assign("tensorboard=null");
@@ -101,10 +103,13 @@ OffloadPlan plan_offload(Config config, int64_t parameters, const std::string& n
     const std::string path = "zero_optimization." + section;
     if (!nvme_path.empty() && config.contains(path)) config.set(path + ".nvme_path", nvme_path);
   }
-  OffloadPlan plan{config, config::resolve(config, {.world_size = ranks}).settings.zero,
-                   shape_for(parameters), nvme_path};
+  OffloadPlan plan{config, config::resolve(config, {.world_size = ranks}).settings.zero, model,
+                   nvme_path};
   for (const auto* each : {&plan.zero.offload_param, &plan.zero.offload_optimizer}) {
     if (each->device == config::OffloadDevice::nvme) plan.nvme_path = each->nvme_path;
+  }
+  if (plan.zero.auto_placement && plan.nvme_path.empty()) {
+    plan.nvme_path = plan.zero.offload_optimizer.nvme_path;
   }
   try {
     if (!plan.nvme_path.empty()) const offload::SwapFile trial({.folder = plan.nvme_path});

@@ -12,8 +12,11 @@
 // `tessera bench offload`: what this machine gives offloading, on all ranks at once.
 namespace tessera::bench {
 
-/// The config to use where the user gives none: stage 2, with the optimizer on NVMe if `nvme` and
-/// otherwise on the host, and bf16 if there is a GPU.
+/// A GPT of about that size. Throws `UsageError` if it is absurd.
+models::GptSpec shape_for(int64_t parameters, int64_t positions);
+
+/// The config to use where the user gives none: stage 2 with an overlapped update, the optimizer on
+/// NVMe if `nvme` and otherwise on the host, and bf16 if there is a GPU.
 Config default_config(bool nvme);
 
 /// A request, checked and completed.
@@ -26,7 +29,7 @@ struct OffloadPlan {
 
 /// A non-empty `nvme_path` replaces the config's. Throws `ConfigError` or `UsageError` for whatever
 /// can be refused without a model.
-OffloadPlan plan_offload(Config config, int64_t parameters, const std::string& nvme_path,
+OffloadPlan plan_offload(Config config, const models::GptSpec& model, const std::string& nvme_path,
                          int ranks);
 
 /// Collective, on the ranks of the environment. Returns the report on rank 0. What the machine

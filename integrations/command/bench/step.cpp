@@ -1,4 +1,4 @@
-// The time of a training step, and how much of its transfers the overlap hides.
+// The time of a training step and of its phases, and how much of its transfers the overlap hides.
 
 #include <torch/torch.h>
 
@@ -7,14 +7,16 @@
 #include <fstream>
 
 #include "integrations/command/bench/probes.h"
+#include "integrations/command/bench/step_times.h"
 #include "integrations/models/gpt.h"
 #include "integrations/scratch_folder.h"
-#include "offload/stream.h"
 #include "offload/timeline.h"
 #include "tessera/deferred.h"
 
 namespace tessera::bench {
 namespace {
+
+constexpr int kSteps = 3;
 
 double trace_clock() {
   const auto now = std::chrono::steady_clock::now().time_since_epoch();
@@ -23,6 +25,7 @@ double trace_clock() {
 
 struct TimedSteps {
   double seconds = 0;
+  PhaseSeconds phases = {};
   double transfer_seconds = 0;
   bool moves_between_tiers = false;
   MemoryReport memory = {};
@@ -35,7 +38,7 @@ void read_transfers(std::istream& trace, double since, TimedSteps& steps) {
   for (const Json& event : Json::parse(trace)) {
     if (event.at("ph") != "X" || event.at("ts") < since) continue;
     const auto lane = event.at("tid").get<Lane>();
-    if (lane == Lane::compute) continue;
+    if (lane == Lane::compute || lane == Lane::update) continue;
     steps.moves_between_tiers |= lane != Lane::collectives;
     spans.emplace_back(event.at("ts").get<double>(), event.at("dur").get<double>());
   }
@@ -59,7 +62,7 @@ Engine traced_engine(const ModulePtr& model, Config config, const EngineOptions&
 
 /// Both kinds of run are traced, so that they differ in the overlap alone.
 TimedSteps time_steps(const World& world, const OffloadPlan& plan, const Config& config,
-                      const LogSink& log) {
+                      bool with_phases, const LogSink& log) {
   std::ifstream trace;
   TimedSteps steps;
   double last_began = 0;
@@ -71,13 +74,14 @@ TimedSteps time_steps(const World& world, const OffloadPlan& plan, const Config&
     const auto loss = [&](const at::Tensor& tokens) {
       return model->loss(tokens.slice(1, 0, -1), tokens.slice(1, 1));
     };
-    steps.seconds = median_seconds(world, [&] {
-      last_began = trace_clock();
-      do {
-        engine.backward(engine.forward(loss, rows));
-      } while (engine.step() != StepResult::applied);
-      offload::Event::now(engine.device()).wait();
-    });
+    const auto forward = [&] {
+      if (engine.micro_steps() % engine.gradient_accumulation_steps() == 0) {
+        last_began = trace_clock();
+      }
+      return engine.forward(loss, rows);
+    };
+    steps.seconds = time_step(engine, forward, kSteps);
+    if (with_phases) steps.phases = time_phases(engine, forward, kSteps);
     steps.memory = engine.memory();
   }
   read_transfers(trace, last_began, steps);
@@ -88,12 +92,21 @@ TimedSteps time_steps(const World& world, const OffloadPlan& plan, const Config&
 
 StepProbe probe_step(const World& world, const OffloadPlan& plan) {
   Config config = plan.config;
-  const TimedSteps usual = time_steps(world, plan, config, {});
-  const TimedSteps serial = time_steps(world, plan, config.set("tessera.synchronous", true),
-                                       [](LogLevel /*level*/, std::string_view /*line*/) {});
+  const TimedSteps usual = time_steps(world, plan, config, /*with_phases=*/true, {});
+  const TimedSteps serial =
+      time_steps(world, plan, config.set("tessera.synchronous", true),
+                 /*with_phases=*/false, [](LogLevel /*level*/, std::string_view /*line*/) {});
   const double transfers = world.all_reduce(serial.transfer_seconds, ReduceOp::max);
-  const double hidden = std::clamp((serial.seconds - usual.seconds) / transfers, 0.0, 1.0);
+  const PhaseSeconds& phases = usual.phases;
+  // Between phases that wait for each other, only transfers overlap.
+  const double in_turn = phases.forward + phases.backward + phases.update;
+  const double hidden = std::clamp((serial.seconds - in_turn) / transfers, 0.0, 1.0);
   StepProbe probe{.step = {{"seconds", usual.seconds},
+                           {"forward_seconds", phases.forward},
+                           {"backward_seconds", phases.backward},
+                           {"update_seconds", phases.update},
+                           {"bound_seconds", phases.bound()},
+                           {"over_bound", usual.seconds / phases.bound()},
                            {"synchronous_seconds", serial.seconds},
                            {"transfer_seconds", transfers},
                            {"hidden_share", serial.moves_between_tiers ? Json(hidden) : Json()}}};

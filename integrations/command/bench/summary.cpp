@@ -34,6 +34,11 @@ std::string offload_summary(const Json& report) {
   const Json& step = report.at("step");
   row("Step") << milli(step.at("seconds")) << " ms, and " << milli(step.at("synchronous_seconds"))
               << " ms without overlap\n";
+  row("Phases") << milli(step.at("forward_seconds")) << " ms forward, "
+                << milli(step.at("backward_seconds")) << " ms backward, "
+                << milli(step.at("update_seconds")) << " ms update\n";
+  row("Bound") << milli(step.at("bound_seconds")) << " ms; the step takes "
+               << step.at("over_bound").get<double>() << " times that\n";
   if (const Json& hidden = step.at("hidden_share"); !hidden.is_null()) {
     row("Transfers") << milli(step.at("transfer_seconds")) << " ms, "
                      << std::lround(100 * hidden.get<double>()) << "% hidden\n";

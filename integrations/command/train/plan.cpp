@@ -15,6 +15,7 @@ namespace {
 
 /// The Trainer's default is for training from scratch, and would wreck what a model has learned.
 constexpr const char* kFineTuningRate = "optimizer.params.lr=5e-5";
+constexpr const char* kOverlapKey = "tessera.overlap_update";
 
 bool is_built_in(const std::string& model) { return model == "gpt" || model.starts_with("gpt:"); }
 
@@ -54,6 +55,9 @@ void protect_earlier_export(const Request& request, bool resumes) {
 
 Plan make_plan(const Request& request, int ranks) {
   TrainerArguments arguments = request.arguments;
+  // The command uses the weights only in ways that wait for them.
+  if (!arguments.config.contains(kOverlapKey)) arguments.config.set(kOverlapKey, true);
+  arguments.config.fill_auto(kOverlapKey, true);
   std::optional<models::GptSpec> gpt;
   if (is_built_in(request.model)) gpt = models::GptSpec::parse(request.model, request.seq_len);
   const CorpusNeeds needs = needs_of(request, gpt);

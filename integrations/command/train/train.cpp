@@ -148,6 +148,31 @@ class Exporter : public TrainerCallback {
   int64_t written_step_ = -1;
 };
 
+using Read = std::function<void(size_t, std::span<int64_t> inputs, std::span<int64_t> targets)>;
+using Rows = std::pair<at::Tensor, at::Tensor>;
+
+/// The inputs and the targets of these samples.
+Rows read_rows(const Task::Indices& samples, int64_t length, const Read& read) {
+  const at::Tensor inputs = torch::empty({std::ssize(samples), length}, at::kLong);
+  const at::Tensor targets = torch::empty_like(inputs);
+  const auto row = [&](const at::Tensor& all, size_t index) {
+    return std::span(all.data_ptr<int64_t>() + index * length, length);
+  };
+  for (size_t i = 0; i < samples.size(); ++i) read(samples[i], row(inputs, i), row(targets, i));
+  return {inputs, targets};
+}
+
+/// A corpus in its order, as a dataset.
+struct Sequences {
+  std::optional<size_t> size() const { return corpus.sequences(); }
+  Rows get_batch(const Task::Indices& samples) const {
+    return read_rows(samples, length, [this](auto... arguments) { corpus.read(arguments...); });
+  }
+
+  const Corpus& corpus;
+  int64_t length;
+};
+
 /// One rank's part in a run. Every method is collective.
 class Run {
  public:
@@ -176,9 +201,10 @@ class Run {
     std::string text;
     if (count == 0) return text;
     const torch::NoGradGuard no_grad;
-    const auto [inputs, targets] = rows({0}, [&](size_t /*sample*/, auto... spans) {
-      plan_.data.draw(plan_.arguments.seed, /*step=*/0, /*index=*/0, spans...);
-    });
+    const auto [inputs, targets] =
+        read_rows({0}, request_.seq_len, [&](size_t /*sample*/, auto... spans) {
+          plan_.data.draw(plan_.arguments.seed, /*step=*/0, /*index=*/0, spans...);
+        });
     at::Tensor context = targets;
     for (int64_t i = 0; i < count; ++i) {
       context = context.slice(1, -request_.seq_len);
@@ -203,15 +229,17 @@ class Run {
   }
 
  private:
-  using Read = std::function<void(size_t, std::span<int64_t> inputs, std::span<int64_t> targets)>;
-
   TrainerOptions options(const World& world) {
     const auto in_order = [this](const Corpus& data) {
-      return task(data.sequences(), [&data](auto... arguments) { data.read(arguments...); });
+      return Task(Sequences{data, request_.seq_len},
+                  [this](const Rows& rows) { return score(rows); });
     };
-    const auto draw = [this](size_t sample, auto... spans) {
-      const auto index = static_cast<int64_t>(sample) % engine().train_batch_size();
-      plan_.data.draw(plan_.arguments.seed, engine().global_steps() + 1, index, spans...);
+    // These depend on the step, so they cannot be fetched ahead, and are in memory anyway.
+    const auto draw = [this](const Task::Indices& samples, at::Device /*device*/) {
+      return score(read_rows(samples, request_.seq_len, [this](size_t sample, auto... spans) {
+        const auto index = static_cast<int64_t>(sample) % engine().train_batch_size();
+        plan_.data.draw(plan_.arguments.seed, engine().global_steps() + 1, index, spans...);
+      }));
     };
     // Every run ends with an export or a checkpoint. A resumed one saves in either case, or a
     // further --resume would replace the export with what an older checkpoint gives.
@@ -219,7 +247,7 @@ class Run {
         writes_model(request_) && !plan_.resumes && !plan_.arguments.save_every;
     const auto same_run = std::make_shared<SameRunCheck>(plan_);
     TrainerOptions result{
-        .training = plan_.draws ? task(kEndless, draw) : in_order(plan_.data),
+        .training = plan_.draws ? Task(kEndless, draw) : in_order(plan_.data),
         .callbacks = {same_run, std::make_shared<Reporter>(request_, plan_)},
         .engine = {.world = world},
         .client_state = same_run->client_state().set("owns_model", plan_.owns_model),
@@ -229,22 +257,10 @@ class Run {
     return result;
   }
 
-  Task task(size_t size, const Read& read) {
-    return {size, [this, read](const Task::Indices& samples, at::Device device) {
-              const auto [inputs, targets] = rows(samples, read);
-              return Score{.loss = model_->loss(inputs.to(device), targets.to(device)),
-                           .weight = targets.ne(kIgnoredTarget).sum().item<double>()};
-            }};
-  }
-
-  std::pair<at::Tensor, at::Tensor> rows(const Task::Indices& samples, const Read& read) const {
-    const at::Tensor inputs = torch::empty({std::ssize(samples), request_.seq_len}, at::kLong);
-    const at::Tensor targets = torch::empty_like(inputs);
-    const auto row = [&](const at::Tensor& all, size_t index) {
-      return std::span(all.data_ptr<int64_t>() + index * request_.seq_len, request_.seq_len);
-    };
-    for (size_t i = 0; i < samples.size(); ++i) read(samples[i], row(inputs, i), row(targets, i));
-    return {inputs, targets};
+  Score score(const Rows& rows) {
+    const auto& [inputs, targets] = rows;
+    return {.loss = model_->loss(engine().to_device(inputs), engine().to_device(targets)),
+            .weight = targets.ne(kIgnoredTarget).sum().item<double>()};
   }
 
   const Request& request_;

@@ -95,6 +95,7 @@ Config make_config(const Arguments& arguments) {
   };
   if (arguments.offload) offload("zero_optimization.offload_optimizer");
   if (arguments.offload && arguments.stage == 3) offload("zero_optimization.offload_param");
+  config.set("tessera.overlap_update", arguments.cuda);
   for (const std::string& assignment : arguments.assignments) config.assign(assignment);
   return config;
 }
@@ -137,6 +138,7 @@ class Contestant {
       : world_(World::from_environment({.shared_memory = !arguments.gloo})),
         spec_(models::GptSpec::parse(arguments.model, arguments.seq_len)),
         device_(arguments.cuda ? at::Device(at::kCUDA, world_.local_rank()) : at::kCPU),
+        overlaps_(arguments.cuda && arguments.offload),
         first_rate_(arguments.first_update ? std::optional(arguments.lr) : std::nullopt),
         batches_(at::detail::createCPUGenerator(1 + world_.rank())) {
     if (device_.is_cuda()) at::accelerator::setDeviceIndex(device_.index());
@@ -182,6 +184,9 @@ class Contestant {
       world_.barrier();
     };
     Step step = time_phases(forward, backward, update);
+    // An overlapped update also runs between two steps, so that time counts.
+    const double end = std::exchange(last_end_, step.marks.back());
+    if (overlaps_ && steps_ > 0) step.marks.front() = end;
     step.loss = loss.item<double>();
     step.norm = engine_ ? engine_->get_global_grad_norm() : norm;
     ++steps_;
@@ -199,6 +204,8 @@ class Contestant {
   World world_;
   models::GptSpec spec_;
   at::Device device_;
+  bool overlaps_;
+  double last_end_ = 0;
   std::optional<double> first_rate_;  ///< Set if the floor makes the first update.
   int64_t steps_ = 0;
   at::Generator batches_;

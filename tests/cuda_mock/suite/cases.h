@@ -54,6 +54,12 @@ inline Config config_for(int stage) {
       .set("zero_optimization.stage", stage);
 }
 
+inline Config overlapped(int stage) {
+  return config_for(stage)
+      .set("zero_optimization.offload_optimizer.device", "cpu")
+      .set("tessera.overlap_update", true);
+}
+
 /// A model of three units. Its batch is on the GPU already, so all copies are the engine's.
 struct Learner {
   explicit Learner(const Config& config, const EngineOptions& options = {.log = only_warnings})

@@ -80,6 +80,16 @@ const Case kLeave("leave", [](const std::string& how) {
   });
 });
 
+/// Rank 1's update is slow, and is still pending when its process ends.
+const Case kPending("pending", [](const std::string& how) {
+  Learner& learner = global_learner.emplace(overlapped(2));
+  learner.train(2);
+  if (how == "exit") return;
+  std::this_thread::sleep_for(std::chrono::milliseconds(learner.engine.rank() == 1 ? 50 : 1000));
+  if (learner.engine.rank() == 1) raise(SIGKILL);
+  learner.model->parameters().back().sum();
+});
+
 /// NCCL's kernels stop, as for a lost machine, while the host waits for the GPU.
 const Case kCutLink("cut_link", [](const std::string& how) {
   Learner learner(config_for(2));

@@ -51,6 +51,10 @@ def collectives_in(cost):
     return {name.split(".")[1] for name in cost if name.startswith("nccl.")}
 
 
+def waits_in(cost):
+    return sum(count for name, count in cost.items() if name.startswith("sync."))
+
+
 class Modes(MockTest):
     """Every stage, tier and precision, with what each phase costs, summed over the ranks."""
 
@@ -61,6 +65,10 @@ class Modes(MockTest):
         self.assertEqual(len(list(folder.glob("*/model.safetensors"))), 4 * 3 * 3)
         costs = costs_of(outcomes)
         for phase, cost in costs.items():
+            if phase.endswith("step"):
+                self.assertEqual([name for name in cost if "pageable" in name], [], phase)
+            if phase.endswith("step") and "-gpu-" in phase:
+                self.assertEqual(waits_in(cost), ranks, phase)
             if ranks > 1 and phase.endswith("step"):
                 summing = "reduce_scatter" if "fp32" in phase else "all_to_all"
                 self.assertEqual(collectives_in(cost), {summing, "all_gather"}, phase)
@@ -112,8 +120,30 @@ class Collectives(MockTest):
             waits = [name for name in costs[phase] if name.startswith(("sync.", "d2h.", "h2d."))]
             self.assertEqual(waits, [], phase)
 
+    def test_keep_one_order_across_communicators_beside_a_slow_update(self):
+        command = ["mock_cases", "order", self.new_folder()]
+        outcomes = self.run_ranks(command, 2, MOCK_UPDATE_DELAY_MS=[0, 5])
+        self.assert_sound(outcomes)
+        self.assertEqual(len([name for name in outcomes[0].reports[-1] if "link." in name]), 5 + 1)
+
 
 class Programs(MockTest):
+    def test_a_logged_step_of_train_waits_once_and_copies_nothing_pageable(self):
+        folder = self.new_folder()
+        flags = ("--steps", 5, "--ranks", 2, "--set", "steps_per_print=1", "--set", "bf16.enabled=true")
+        flags += ("--set", "zero_optimization.offload_optimizer.device=none")
+        flags += ("--set", f"csv_monitor={{enabled: true, output_path: '{folder}'}}")
+        for accumulation in 1, 4:
+            command = train(self.new_folder(), *flags, "--accumulation-steps", accumulation)
+            for outcome in self.run_command(command, 2, MOCK_DEVICES=2, MOCK_MARK="SumSquares"):
+                self.assertEqual(outcome.status, 0, outcome.errors)
+                marks = [report for report in outcome.reports if report["when"] == "mark"]
+                marks = marks[:: len(marks) // 5]
+                cost = +Counter({k: v - marks[3].get(k, 0) for k, v in marks[4].items() if "." in k})
+                self.assertEqual(waits_in(cost), 1, cost)
+                self.assertEqual([name for name in cost if "pageable" in name], [])
+                self.assertEqual(cost["h2d.pinned"], 2 * accumulation)
+
     def test_the_examples_run_to_their_end(self):
         for source in sorted(EXAMPLES.glob("*.cpp")):
             with self.subTest(source.stem):
@@ -197,10 +227,10 @@ class Exits(MockTest):
 
 
 class Endings(MockTest):
-    def run_case(self, *case):
+    def run_case(self, *case, **settings):
         # Freed memory is overwritten, so that a use of a static that has gone crashes.
         spoil = {"MALLOC_PERTURB_": 165, "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
-        return self.run_ranks(["mock_cases", *case], 2, MOCK_UNLOAD=1, **spoil)
+        return self.run_ranks(["mock_cases", *case], 2, MOCK_UNLOAD=1, **spoil, **settings)
 
     def assert_lost(self, outcome, rank, text):
         self.assertEqual(outcome.status, 3, outcome.errors)
@@ -218,9 +248,17 @@ class Endings(MockTest):
         self.assert_sound(self.run_case("outlive"))
 
     def test_exit_inside_a_pass(self):
-        stays, leaves = self.run_case("leave", "exit")
+        stays, leaves = self.run_case("leave", "exit", MOCK_UPDATE_DELAY_MS=[0, 5])
         self.assertEqual((leaves.status, leaves.errors), (0, ""))
         self.assert_within_the_rules(leaves, 1)
+        self.assert_lost(stays, 0, "lost rank 1")
+
+    def test_exit_beside_a_pending_update(self):
+        self.assert_sound(self.run_case("pending", "exit", MOCK_UPDATE_DELAY_MS=[0, 20]))
+
+    def test_a_pending_weight_is_not_read_after_a_loss(self):
+        stays, dies = self.run_case("pending", "kill", MOCK_UPDATE_DELAY_MS=[0, 30])
+        self.assertEqual(dies.status, -signal.SIGKILL)
         self.assert_lost(stays, 0, "lost rank 1")
 
     def test_a_dead_rank(self):

@@ -24,8 +24,12 @@ void run_phases(const std::string& mode, const Config& config,
     report_phase(mode + " " + name, work);
   };
   Learner first(config);
-  first.train(3);  // Until the order of collectives is known.
-  phase("step", [&] { first.train(1); });
+  first.train(5);  // Until the order of collectives is known, and every buffer is made.
+  first.engine.wait_for_update();
+  phase("step", [&] {
+    first.train(1);
+    first.engine.wait_for_update();
+  });
   const auto evaluate = [&] {
     const torch::NoGradGuard no_grad;
     first.loss();
@@ -37,7 +41,8 @@ void run_phases(const std::string& mode, const Config& config,
   Learner second(config);
   phase("load", [&] { second.engine.load_checkpoint(folder); });
   second.train(1);
-  require(second.engine.global_steps() == 5, "the resumed run goes on from step 4");
+  second.engine.wait_for_update();
+  require(second.engine.global_steps() == 7, "the resumed run goes on from step 6");
   phase("export", [&] { second.engine.save_16bit_model(folder / "model.safetensors"); });
 }
 

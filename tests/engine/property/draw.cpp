@@ -72,6 +72,15 @@ Leg draw_leg(Dice& dice, at::ScalarType dtype) {
   return leg;
 }
 
+void draw_overlap_and_placement(Dice& dice, Leg& leg) {
+  if (!dice.one_in(3))
+    leg.settings.push_back(c10::str("tessera.overlap_update=", dice.of({"true", "true", "false"})));
+  leg.slow_update = dice.one_in(2);
+  if (!dice.one_in(4)) return;
+  leg.settings.emplace_back("tessera.placement=auto");
+  leg.room = 64 * dice.size();
+}
+
 template <class Enum>
 const char* name_of(Enum value, std::initializer_list<const char*> names) {
   return std::data(names)[static_cast<size_t>(value)];
@@ -137,6 +146,7 @@ Draw::Draw(uint64_t from_seed) : seed(from_seed) {
   // LibTorch's Adagrad cannot step without the state that its constructor made.
   resets_by_hand = dice.one_in(2) && algorithm != Algorithm::adagrad;
   per_tensor = dice.one_in(2);
+  for (Leg* leg : {&before, &after}) draw_overlap_and_placement(dice, *leg);
 }
 
 std::string Draw::describe() const {
@@ -168,6 +178,8 @@ std::string Draw::describe() const {
     out << "\n  " << leg->ranks << " ranks" << (leg->shared_memory ? ", " : " over Gloo, ")
         << leg->mode.name();
     for (const std::string& setting : leg->settings) out << ' ' << setting;
+    if (leg->room) out << ", room for " << *leg->room << " bytes";
+    if (leg->slow_update) out << ", a slow update";
   }
   return out.str();
 }

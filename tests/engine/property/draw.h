@@ -38,6 +38,9 @@ struct Leg {
   bool shared_memory = true;
   Mode mode = {};
   std::vector<std::string> settings = {};
+  /// Under automatic placement: about the bytes of a simulated device that the model may take.
+  std::optional<int> room = {};
+  bool slow_update = false;  ///< On the last rank.
 };
 
 struct Draw {

@@ -11,6 +11,8 @@ namespace {
 /// Rank 0's norm in each step of both legs, as in `PlainRun`.
 using Norms = std::array<double, 16>;
 
+constexpr int kDeviceBytes = 16 << 20;
+
 /// All ranks get the same loss from the same batch, so none holds stale weights.
 void evaluate(Engine& engine, DrawnNet& model) {
   const at::NoGradGuard no_grad;
@@ -142,8 +144,17 @@ bool run_leg(const Draw& draw, const Leg& leg, int first_seed,
       simulated_device();
       set_stream_order(leg.mode.place == Place::late ? StreamOrder::late : StreamOrder::early);
     }
+    const bool slow = leg.slow_update && world.rank() == leg.ranks - 1;
+    const SlowUpdates delay(std::chrono::milliseconds(slow ? 1 : 0));
+    // All but the drawn room is to be spared, so that no draw runs out of memory.
+    const SimulatedRoom device(kDeviceBytes);
+    Leg placed = leg;
+    if (leg.room) {
+      placed.settings.push_back(
+          c10::str("tessera.spare_device_memory=", 1 - *leg.room / double{kDeviceBytes}));
+    }
     const auto model = std::make_shared<DrawnNet>(draw, first_seed + world.rank());
-    Engine engine = drawn_engine(draw, leg, model, world);
+    Engine engine = drawn_engine(draw, placed, model, world);
     body(engine, *model);
   };
   const Forks ranks(leg.ranks, run_rank, {.shared_memory = leg.shared_memory});
@@ -193,6 +204,37 @@ TEST(DrawnRuns, EndAsPlainLibTorchDoesWhereverTheyResume) {
   std::vector<uint64_t> seeds(from_environment("TESSERA_DRAWS", 40));
   std::iota(seeds.begin(), seeds.end(), from_environment("TESSERA_FIRST_DRAW", 0));
   expect_all_to_hold(seeds);
+}
+
+/// The first leg alone, to its end. Returns a hash of its weights, and its norms.
+std::pair<size_t, Norms> run_with_overlap(Draw draw, bool overlap) {
+  const auto result = shared_with_forks<std::pair<size_t, Norms>>();
+  draw.before.settings.push_back(c10::str("tessera.overlap_update=", overlap ? "true" : "false"));
+  EXPECT_TRUE(run_leg(draw, draw.before, 0, [&](Engine& engine, DrawnNet& model) {
+    train_until(draw, engine, model, 0, {draw.steps, 0}, result->second);
+    std::string bytes;
+    for (const at::Tensor& each : engine.state_dict({.rank0_only = true}).values()) {
+      bytes.append(static_cast<const char*>(each.contiguous().const_data_ptr()), each.nbytes());
+    }
+    if (engine.rank() == 0) result->first = std::hash<std::string>()(bytes);
+  }));
+  return *result;
+}
+
+TEST(DrawnRuns, AreTheSameToTheBitWithAndWithoutOverlap) {
+  const uint64_t first = from_environment("TESSERA_FIRST_DRAW", 0);
+  for (uint64_t seed = first; seed < first + from_environment("TESSERA_DRAWS", 40) / 4; ++seed) {
+    Draw draw(seed);
+    Mode& mode = draw.before.mode;
+    mode.stage = std::max(mode.stage, 1);
+    mode.place = seed % 2 == 0 ? Place::late : Place::early;
+    if (mode.offload == Offload::none) mode.offload = Offload::cpu;
+    SCOPED_TRACE(draw.describe());
+    const auto [weights, norms] = run_with_overlap(draw, true);
+    const auto [expected_weights, expected_norms] = run_with_overlap(draw, false);
+    EXPECT_EQ(weights, expected_weights);
+    EXPECT_THAT(norms, ::testing::Pointwise(::testing::NanSensitiveDoubleNear(0), expected_norms));
+  }
 }
 
 // Each has a scalar parameter, whose opaque optimizer stepped on the host before the checkpoint.

@@ -73,12 +73,57 @@ TEST(Trace, HasEachUnitOnceWhereOneIsTooLargeToPrefetch) {
   const auto note = [&](const WeightEvent& event) {
     if (event.action == WeightEvent::Action::gather) gathered.push_back(event.module);
   };
-  Engine engine = kStage3.engine(
-      model, {"zero_optimization.stage3_param_persistence_threshold=100"}, {.on_weights = note});
+  Engine engine = kStage3.engine(model,
+                                 {"zero_optimization.stage3_param_persistence_threshold=100",
+                                  "zero_optimization.stage3_prefetch_bucket_size=400"},
+                                 {.on_weights = note});
   train(engine, *model, 2);
   gathered.clear();
   engine.forward([&] { return model->loss({}); });
   EXPECT_THAT(gathered, ElementsAre("0.weight", "1", "2.weight", "3.weight", "4"));
+}
+
+TEST(Trace, ShowsTwoTensorsPrefetchedByDefaultHoweverLargeTheyAre) {
+  Traced run(4,
+             {"tessera.unit_size=100", "zero_optimization.stage3_param_persistence_threshold=100"});
+  run.step();
+  const auto [forward, backward] = run.step();
+  EXPECT_THAT(forward, ElementsAre("+0.weight 1", "+1.weight 2", "+2.weight 3", "-0.weight 2",
+                                   "+3.weight 3", "-1.weight 2", "-2.weight 1"));
+  EXPECT_THAT(backward, ElementsAre("+2.weight 2", "+1.weight 3", "-3.weight 2", "+0.weight 3",
+                                    "-2.weight 2", "-1.weight 1", "-0.weight 0"));
+}
+
+TEST(AnEvaluation, DoesNotRepeatTheGathersOfAGenerationLoop) {
+  const TemporaryFolder folder;
+  const auto model = seeded<Mlp>(0, std::vector(7, kWidth));
+  const auto plain = seeded<Mlp>(0, std::vector(7, kWidth));
+  // The first layer is also the last, like a tied embedding.
+  const auto generate = [](Mlp& net, int tokens) {
+    at::Tensor x = at::ones({1, kWidth});
+    for (int i = 0; i < tokens; ++i) x = net.layers[0](net.forward(x));
+    return x;
+  };
+  const std::filesystem::path path = folder.path() / "trace.json";
+  {
+    Engine engine =
+        kStage3.engine(model, {"tessera.unit_size=2400", "tessera.trace=" + path.string()});
+    const at::NoGradGuard no_grad;
+    for (const int tokens : {9 + rank(), 1, 9, 12 - 4 * rank(), 9}) {
+      EXPECT_TRUE(
+          near(engine.forward([&] { return generate(*model, tokens); }), generate(*plain, tokens)));
+    }
+  }
+  std::ifstream trace(std::filesystem::directory_iterator(folder.path())->path());
+  std::vector<int> gathers{0};
+  for (const auto& event : nlohmann::json::parse(trace)) {
+    if (event.at("ph") != "X") continue;
+    if (event.at("name").get<std::string>().starts_with("gather")) ++gathers.back();
+    if (event.at("name") == "forward") gathers.push_back(0);
+  }
+  ASSERT_EQ(gathers.size(), 6);
+  EXPECT_EQ(gathers[1], 7);
+  EXPECT_LT(gathers[4], gathers[2] + 7);
 }
 
 // In the third step the last layer gets no gradient. The script stops at its reduction, until that

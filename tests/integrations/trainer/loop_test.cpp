@@ -1,7 +1,10 @@
+#include <c10/util/ScopeExit.h>
 #include <tessera/sync_batch_norm.h>
 
+#include <atomic>
 #include <cmath>
 #include <fstream>
+#include <thread>
 
 #include "tests/integrations/trainer/regression.h"
 
@@ -36,6 +39,63 @@ TEST(Loop, FollowsOneProcessThroughUnevenEndsAndTokenWeights) {
       expect_plain_result(trainer, lesson, 2);
     }
   });
+}
+
+/// Counts the batches that other threads fetch, and fails at one of them.
+struct Watched : torch::data::Dataset<Watched> {
+  explicit Watched(const Regression& its) : data(its) {}
+
+  torch::data::Example<> get(size_t index) override { return data.get(index); }
+  std::optional<size_t> size() const override { return data.size(); }
+  std::vector<torch::data::Example<>> get_batch(c10::ArrayRef<size_t> indices) override {
+    *busy = true;
+    const auto leave = c10::make_scope_exit([&] { *busy = false; });
+    if (std::this_thread::get_id() == owner) return data.get_batch(indices);
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    if (++*ahead == 3) throw std::runtime_error("a bad sample");
+    return data.get_batch(indices);
+  }
+
+  Regression data;
+  std::thread::id owner = std::this_thread::get_id();
+  std::shared_ptr<std::atomic<int>> ahead = std::make_shared<std::atomic<int>>();
+  std::shared_ptr<std::atomic<bool>> busy = std::make_shared<std::atomic<bool>>();
+};
+
+TEST(Loop, FetchesAheadWhenAskedButNeverBesideACallback) {
+  for (const bool asked : {false, true}) {
+    Lesson lesson(int64_t{4} * 5 * world_size());
+    const Watched data(lesson.data);
+    TrainerOptions options = lesson.options();
+    options.training = Task(data, [&](const at::Tensor& x, const at::Tensor& y) {
+      return Regression::weighted(*lesson.model, x, y);
+    });
+    lesson.recorder->after_step = [&](Trainer&, const StepReport&) { EXPECT_FALSE(*data.busy); };
+    Trainer trainer(lesson.model,
+                    {.config = Mode{.accumulation = 2}.config(), .epochs = 2, .fetch_ahead = asked},
+                    options);
+    if (asked) {
+      EXPECT_THAT(refusal<std::runtime_error>([&] { trainer.train(); }), HasSubstr("a bad sample"));
+    }
+    EXPECT_TRUE(trainer.train());
+    expect_plain_result(trainer, lesson, 2);
+    // All but the first of each epoch, and the failed one again.
+    EXPECT_EQ(*data.ahead, asked ? 2 * 4 + 1 : 0);
+  }
+}
+
+TEST(Loop, LetsACallbackReadWeightsWhoseUpdateIsPending) {
+  const auto sums_under = [](const char* overlap) {
+    Lesson lesson(int64_t{4} * 3 * world_size());
+    std::vector<double> sums;
+    lesson.recorder->after_step = [&](Trainer&, const StepReport&) {
+      sums.push_back(lesson.model->layers[1]->weight.sum(at::kFloat).item<double>());
+    };
+    const Mode mode{2, Offload::nvme, Place::cpu, 1, at::kBFloat16};
+    Trainer(lesson.model, {.config = mode.config({overlap})}, lesson.options()).train();
+    return sums;
+  };
+  EXPECT_EQ(sums_under("tessera.overlap_update=true"), sums_under("tessera.overlap_update=false"));
 }
 
 TEST(Loop, KeepsAFillerOutOfTheStatisticsOfSyncBatchNorm) {

@@ -59,9 +59,7 @@ std::optional<NcclWatchdog::Clock::duration> NcclWatchdog::delay() {
 
 std::optional<std::string> NcclWatchdog::wait_for_trouble() {
   const c10::DeviceGuard on_device(device_);  // See Note [The device of a thread].
-  // Otherwise a question from this thread would spoil a graph that another one is capturing.
-  int thread_local_capture = 1;
-  offload::cuda_call("cudaThreadExchangeStreamCaptureMode", &thread_local_capture);
+  offload::ignore_other_threads_captures();
   while (true) {
     if (std::unique_lock lock(mutex_);
         wake_.wait_for(lock, kWatchInterval, [this] { return closing_; })) {

@@ -1,0 +1,134 @@
+#include "zero/update_pass.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "offload/compute.h"
+#include "zero/weight_edits.h"
+
+namespace tessera::zero {
+
+using offload::Access;
+
+UpdatePass::UpdatePass(Shards& shards, std::span<Unit* const> units, Assignments assignments,
+                       offload::Lane lane)
+    : options_(shards.context().options()),
+      lane_(lane),
+      jobs_(plan(units, assignments, options_.chunk_numel), &open) {}
+
+std::vector<UpdatePass::Job> UpdatePass::plan(std::span<Unit* const> units, Assignments assignments,
+                                              int64_t chunk_numel) {
+  const auto is_assigned = [&](const Parameter* each) {
+    return assignments[each->index].has_value();
+  };
+  std::vector<Job> jobs;
+  for (Unit* unit : units) {
+    const UnitPlacement& placement = unit->placement();
+    const bool in_place = !placement.state.file && placement.weights == placement.state &&
+                          placement.gradients == placement.state;
+    const int64_t limit = in_place ? unit->owned().size() : chunk_numel;
+    const bool unedited = unit->updated_checksum.defined();
+    for (Parameter* each : unit->parameters) each->master_is_current &= unedited;
+    for (const Chunk& chunk : cut_into_chunks(*unit, unit->owned(), limit, is_assigned)) {
+      jobs.push_back(job_for(chunk, assignments));
+    }
+    for (Parameter* each : unit->parameters) each->master_is_current |= is_assigned(each);
+  }
+  return jobs;
+}
+
+UpdatePass::Job UpdatePass::job_for(const Chunk& chunk, Assignments assignments) {
+  Unit& unit = *chunk.unit;
+  Job job{.unit = &unit, .range = chunk.range};
+  for (const Parameter* each : chunk.parameters) {
+    const Assignment& assignment = *assignments[each->index];
+    job.segments.push_back(
+        {each->range & chunk.range, assignment, std::max<int64_t>(each->steps, 1)});
+    for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
+      job.slots.at(slot) |= kernels::state_spec(assignment.rule).uses(slot);
+    }
+  }
+  job.reads_weights = std::ranges::any_of(unit.parameters, [&](const Parameter* each) {
+    return !each->master_is_current && !(each->range & chunk.range).empty();
+  });
+  // A full disk or device then fails the step that finds it.
+  unit.gradient_shard().source();
+  if (unit.needs_masters()) unit.masters();
+  for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
+    if (job.slots.at(slot)) unit.state(slot);
+  }
+  return job;
+}
+
+UpdatePass::Leases UpdatePass::open(const Job& job) {
+  Unit& unit = *job.unit;
+  const at::Device device = unit.placement().state.device;
+  const GradientShard::Source gradients = unit.gradient_shard().source();
+  Leases leases;
+  leases.gradients = gradients.values.lease(job.range, Access::read, device);
+  leases.gradient_weight = gradients.weight;
+  leases.weights = unit.weights().lease(
+      job.range, job.reads_weights ? Access::modify : Access::overwrite, device);
+  if (unit.needs_masters()) {
+    leases.masters = unit.masters().lease(job.range, Access::modify, device);
+  }
+  for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
+    if (!job.slots.at(slot)) continue;
+    leases.state.at(slot) = unit.state(slot).lease(job.range, Access::modify, device);
+  }
+  return leases;
+}
+
+void UpdatePass::update(Unit& unit) {
+  while (jobs_.peek() != nullptr && jobs_.peek()->unit == &unit) {
+    auto [job, leases] = jobs_.next();
+    run(job, leases);
+  }
+  const at::Device home = unit.placement().weights.device;
+  if (home.is_cpu()) return;
+  for (const offload::Event& upload : unit.weights().pending(unit.owned(), Access::read)) {
+    upload.join(home);
+  }
+  if (updates_across_the_bus(unit)) note_updated_weights(unit, options_.threads);
+}
+
+void UpdatePass::run(const Job& job, Leases& leases) const {
+  const bool mixed = job.unit->needs_masters();
+  std::vector<offload::TensorUpdate> updates;
+  updates.reserve(job.segments.size());
+  for (const auto& [part, assignment, step] : job.segments) {
+    updates.push_back(
+        {.rule = assignment.rule,
+         .step = step,
+         .gradient = leases.gradients[part],
+         .gradient_weight = leases.gradient_weight,
+         .gradient_scale = assignment.gradient_scale,
+         .master = mixed ? leases.masters[part] : leases.weights[part],
+         .state = {leases.state[0][part], leases.state[1][part], leases.state[2][part]},
+         .weights = mixed ? leases.weights[part] : at::Tensor(),
+         .adopt_edits = mixed && job.reads_weights});
+  }
+  timed(options_.spans, lane_, "update", job.unit->name(), 0,
+        [&] { offload::update(updates, options_.threads); });
+  if (!job.reads_weights) round_the_rest(job, leases);
+  for (offload::Lease* lease : {&leases.weights, &leases.gradients, &leases.masters}) {
+    lease->finish();
+  }
+  for (offload::Lease& lease : leases.state) lease.finish();
+}
+
+// The whole chunk is uploaded: padding too, and parameters that have had no gradient this time.
+void UpdatePass::round_the_rest(const Job& job, Leases& leases) const {
+  std::vector<Range> updated{{job.range.end, job.range.end}};
+  for (const Segment& segment : job.segments) updated.push_back(segment.range);
+  std::ranges::sort(updated, {}, &Range::begin);
+  std::vector<offload::TensorSum> casts;
+  int64_t reached = job.range.begin;
+  for (const Range& next : updated) {
+    const Range gap{std::exchange(reached, next.end), next.begin};
+    if (!gap.empty()) casts.push_back({leases.weights[gap], {{leases.masters[gap]}}});
+  }
+  offload::weighted_sum(casts, options_.threads);
+}
+
+}  // namespace tessera::zero
