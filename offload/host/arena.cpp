@@ -15,6 +15,10 @@ namespace {
 /// After each block, so that equal powers of two do not all fall into the same sets of the cache.
 constexpr int64_t kStaggerBytes = 5 * Arena::kAlignment;
 
+/// Such a block may miss the holes only by bad luck, as in a first pass, whose order differs from
+/// later ones. So when it makes the arena grow, they give up their pages, and later it does too.
+constexpr int64_t kLargeBlockBytes = 32 << 20;
+
 }  // namespace
 
 Arena::Arena(int64_t capacity) {
@@ -46,6 +50,10 @@ void* Arena::allocate(int64_t bytes) {
   if (const int64_t needed = align_up(offset + size, kHugePageBytes); needed > writable_) {
     if (mprotect(base_ + writable_, needed - writable_, PROT_READ | PROT_WRITE) != 0)
       return nullptr;
+    if (size >= kLargeBlockBytes) {
+      release_from(0);
+      passing_.insert(offset);
+    }
     writable_ = needed;
   }
   live_[offset] = size;
@@ -73,6 +81,7 @@ void Arena::free(void* block, Pages pages) {
   if (hole != free_.begin()) {
     if (const auto before = std::prev(hole); joins_next(before)) hole = before;
   }
+  if (passing_.erase(offset) > 0) release_between(offset, offset + size);
   if (pages == Pages::release) release_between(hole->first, hole->first + hole->second);
 }
 

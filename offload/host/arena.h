@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 
 namespace tessera::offload {
 
@@ -41,6 +42,7 @@ class Arena {
   mutable std::mutex mutex_;
   std::map<int64_t, int64_t> free_;  ///< Sizes by offset.
   std::unordered_map<int64_t, int64_t> live_;
+  std::unordered_set<int64_t> passing_;  ///< Large blocks that have made it grow.
   int64_t live_bytes_ = 0;
   int64_t writable_ = 0;
   int64_t recent_top_ = 0;

@@ -57,6 +57,21 @@ TEST(Arena, ServesNothingPastItsCapacity) {
   EXPECT_EQ(Arena(0).allocate(1), nullptr);
 }
 
+TEST(Arena, KeepsNoPagesForAPlaceThatALargeBlockTookOnce) {
+  Arena arena(128 * kMebibyte);
+  const auto take = [&](int64_t bytes) { return std::memset(arena.allocate(bytes), 1, bytes); };
+  void* hole = take(30 * kMebibyte);
+  take(kMebibyte);
+  arena.free(hole);
+  EXPECT_TRUE(is_in_memory(hole));
+  for (const bool again : {false, true}) {
+    auto* large = static_cast<std::byte*>(take(40 * kMebibyte));
+    EXPECT_FALSE(is_in_memory(hole));
+    arena.free(large);
+    EXPECT_EQ(is_in_memory(large + 20 * kMebibyte), again);
+  }
+}
+
 TEST(Arena, TrimsOnlyWhatWasNotNeededOfLate) {
   Arena arena(64 * kMebibyte);
   const auto use = [&](int64_t bytes) {
