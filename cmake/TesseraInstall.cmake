@@ -50,6 +50,7 @@ install(FILES "${_generated}/tesseraConfig.cmake" "${_generated}/tesseraConfigVe
 configure_file(cmake/use_libtorch.sh.in "${_generated}/tessera-use-libtorch" @ONLY)
 install(PROGRAMS "${_generated}/tessera-use-libtorch" TYPE BIN)
 install(PROGRAMS tools/make_tokens.py TYPE BIN RENAME tessera-make-tokens)
+install(PROGRAMS tools/export_model.py TYPE BIN RENAME tessera-export-model)
 
 set(_doc_dir "${CMAKE_INSTALL_DATAROOTDIR}/doc/tessera")
 install(FILES docs/config.schema.json DESTINATION "${CMAKE_INSTALL_DATADIR}/tessera")

@@ -189,6 +189,7 @@ std::vector<optim::OptimizerSpec> Engine::Impl::examine(const ModulePtr& module,
   std::vector<optim::OptimizerSpec> specs =
       optim::specify_optimizers(settings(), options, *model, log);
   compare_setups(ranks, *model, specs, device, log);
+  adopt_fp64(*model, resolved.settings.precision, log);
   for (optim::OptimizerSpec& spec : specs) compare_once_built(ranks, spec);
   return specs;
 }
@@ -356,6 +357,13 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
 }
 
 StepResult Engine::step() { return impl().step->run(); }
+
+double Engine::step(const std::function<void()>& closure) {
+  if (!closure) throw UsageError("Engine::step: the closure is empty; give one, or call step()");
+  // The closure may not destroy the engine under it.
+  const std::shared_ptr<Impl> alive = impl_;
+  return impl().step->run(closure);
+}
 
 void Engine::wait_for_update() { impl().sharded->updater().wait(); }
 

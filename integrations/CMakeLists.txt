@@ -3,11 +3,12 @@ find_package(nlohmann_json REQUIRED)
 
 tessera_target(tessera_launch LIBRARY SOURCES launch/*.cpp LINK tessera_host)
 add_subdirectory(models)
+add_subdirectory(exported)
 tessera_target(tessera_trainer LAYER PCH torch SOURCES trainer/*.cpp
                LINK tessera_engine Boost::program_options)
 tessera_target(tessera_tune LIBRARY SOURCES tune/*.cpp LINK tessera_launch tessera_monitor)
 tessera_target(tessera_training LIBRARY PCH torch SOURCES command/train/*.cpp
-               LINK tessera_models tessera_trainer)
+               LINK tessera_exported tessera_models tessera_trainer)
 tessera_target(tessera_bench LIBRARY PCH torch SOURCES command/bench/*.cpp
                LINK tessera_models tessera_engine nlohmann_json::nlohmann_json)
 

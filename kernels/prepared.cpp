@@ -5,68 +5,80 @@
 namespace tessera::kernels {
 namespace {
 
-float rounded(double value) { return static_cast<float>(value); }
-Blend blend_of(double beta) { return {.keep = rounded(beta), .take = rounded(1 - beta)}; }
-Decay coupled(double weight_decay) { return {.coupled = rounded(weight_decay)}; }
-Decay decoupled(double weight_decay, double lr) { return {.keep = rounded(1 - lr * weight_decay)}; }
+template <class Real>
+struct RoundedTo {
+  static Real rounded(double value) { return static_cast<Real>(value); }
+  static Blend<Real> blend_of(double beta) {
+    return {.keep = rounded(beta), .take = rounded(1 - beta)};
+  }
+  static Decay<Real> coupled(double weight_decay) { return {.coupled = rounded(weight_decay)}; }
+  static Decay<Real> decoupled(double weight_decay, double lr) {
+    return {.keep = rounded(1 - lr * weight_decay)};
+  }
 
-AdamScalars scalars_of(const Adam& rule, double step) {
-  const auto bias = [&](double beta) {
-    return rule.bias_correction ? 1 - std::pow(beta, step) : 1;
-  };
-  return {.decay = rule.decoupled_decay ? decoupled(rule.weight_decay, rule.lr)
-                                        : coupled(rule.weight_decay),
-          .mean = blend_of(rule.beta1),
-          .square = blend_of(rule.beta2),
-          .rate = rounded(rule.lr / bias(rule.beta1)),
-          .root_scale = rounded(1 / std::sqrt(bias(rule.beta2))),
-          .eps = rounded(rule.eps),
-          .amsgrad = rule.amsgrad};
-}
+  static AdamScalars<Real> scalars_of(const Adam& rule, double step) {
+    const auto bias = [&](double beta) {
+      return rule.bias_correction ? 1 - std::pow(beta, step) : 1;
+    };
+    return {.decay = rule.decoupled_decay ? decoupled(rule.weight_decay, rule.lr)
+                                          : coupled(rule.weight_decay),
+            .mean = blend_of(rule.beta1),
+            .square = blend_of(rule.beta2),
+            .rate = rounded(rule.lr / bias(rule.beta1)),
+            .root_scale = rounded(1 / std::sqrt(bias(rule.beta2))),
+            .eps = rounded(rule.eps),
+            .amsgrad = rule.amsgrad};
+  }
 
-SgdScalars scalars_of(const Sgd& rule, double step) {
-  return {.decay = coupled(rule.weight_decay),
-          .buffer = {.keep = rounded(rule.momentum), .take = rounded(1 - rule.dampening)},
-          .rate = rounded(rule.lr),
-          .has_momentum = rule.momentum != 0,
-          .first_step = step == 1,
-          .nesterov = rule.nesterov};
-}
+  static SgdScalars<Real> scalars_of(const Sgd& rule, double step) {
+    return {.decay = coupled(rule.weight_decay),
+            .buffer = {.keep = rounded(rule.momentum), .take = rounded(1 - rule.dampening)},
+            .rate = rounded(rule.lr),
+            .has_momentum = rule.momentum != 0,
+            .first_step = step == 1,
+            .nesterov = rule.nesterov};
+  }
 
-LionScalars scalars_of(const Lion& rule, double /*step*/) {
-  return {.decay = decoupled(rule.weight_decay, rule.lr),
-          .direction = blend_of(rule.beta1),
-          .mean = blend_of(rule.beta2),
-          .rate = rounded(rule.lr)};
-}
+  static LionScalars<Real> scalars_of(const Lion& rule, double /*step*/) {
+    return {.decay = decoupled(rule.weight_decay, rule.lr),
+            .direction = blend_of(rule.beta1),
+            .mean = blend_of(rule.beta2),
+            .rate = rounded(rule.lr)};
+  }
 
-AdagradScalars scalars_of(const Adagrad& rule, double step) {
-  return {.decay = coupled(rule.weight_decay),
-          .initial_sum = step == 1 ? rounded(rule.initial_accumulator_value) : 0,
-          .rate = rounded(rule.lr / (1 + (step - 1) * rule.lr_decay)),
-          .eps = rounded(rule.eps)};
-}
+  static AdagradScalars<Real> scalars_of(const Adagrad& rule, double step) {
+    return {.decay = coupled(rule.weight_decay),
+            .initial_sum = step == 1 ? rounded(rule.initial_accumulator_value) : 0,
+            .rate = rounded(rule.lr / (1 + (step - 1) * rule.lr_decay)),
+            .eps = rounded(rule.eps)};
+  }
 
-RmsPropScalars scalars_of(const RmsProp& rule, double /*step*/) {
-  return {.decay = coupled(rule.weight_decay),
-          .average = blend_of(rule.alpha),
-          .momentum = rounded(rule.momentum),
-          .rate = rounded(rule.lr),
-          .eps = rounded(rule.eps),
-          .has_momentum = rule.momentum > 0,
-          .centered = rule.centered};
-}
+  static RmsPropScalars<Real> scalars_of(const RmsProp& rule, double /*step*/) {
+    return {.decay = coupled(rule.weight_decay),
+            .average = blend_of(rule.alpha),
+            .momentum = rounded(rule.momentum),
+            .rate = rounded(rule.lr),
+            .eps = rounded(rule.eps),
+            .has_momentum = rule.momentum > 0,
+            .centered = rule.centered};
+  }
+};
 
 }  // namespace
 
-Scalars prepare(const Rule& rule, int64_t step) {
-  return std::visit(
-      [&](const auto& held) -> Scalars { return scalars_of(held, static_cast<double>(step)); },
-      rule);
+template <class Real>
+ScalarsOf<Real> prepare(const Rule& rule, int64_t step) {
+  const auto convert = [&](const auto& held) -> ScalarsOf<Real> {
+    return RoundedTo<Real>::scalars_of(held, static_cast<double>(step));
+  };
+  return std::visit(convert, rule);
 }
 
+template ScalarsOf<float> prepare<float>(const Rule&, int64_t);
+template ScalarsOf<double> prepare<double>(const Rule&, int64_t);
+
 PreparedUpdate prepare(const UpdateJob& job) {
-  PreparedUpdate prepared{.scalars = prepare(job.rule, job.step),
+  PreparedUpdate prepared{.scalars = prepare<float>(job.rule, job.step),
                           .numel = job.numel,
                           .gradient = job.gradient,
                           .master = job.master,

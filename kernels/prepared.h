@@ -7,68 +7,80 @@
 #include "kernels/kernels.h"
 #include "kernels/rules.h"
 
-// A rule at one step, reduced to the fp32 scalars that its formula needs. As in LibTorch, they are
+// A rule at one step, reduced to the scalars that its formula needs. As in LibTorch, they are
 // worked out in double and rounded once: 1 - 0.999f is off by 1e-5 of its value.
 namespace tessera::kernels {
 
 /// Weight decay: the gradient gains `coupled` times the weight, which then shrinks to `keep`.
+template <class Real>
 struct Decay {
-  float coupled = 0;
-  float keep = 1;
+  Real coupled = 0;
+  Real keep = 1;
 };
 
 /// A running average: `keep` of the old value and `take` of the new.
+template <class Real>
 struct Blend {
-  float keep = 0;
-  float take = 1;
+  Real keep = 0;
+  Real take = 1;
 };
 
+template <class Real>
 struct AdamScalars {
-  Decay decay;
-  Blend mean;
-  Blend square;
-  float rate = 0;        ///< With the mean's bias correction.
-  float root_scale = 1;  ///< The square's bias correction.
-  float eps = 0;
+  Decay<Real> decay;
+  Blend<Real> mean;
+  Blend<Real> square;
+  Real rate = 0;        ///< With the mean's bias correction.
+  Real root_scale = 1;  ///< The square's bias correction.
+  Real eps = 0;
   bool amsgrad = false;
 };
 
+template <class Real>
 struct SgdScalars {
-  Decay decay;
-  Blend buffer;
-  float rate = 0;
+  Decay<Real> decay;
+  Blend<Real> buffer;
+  Real rate = 0;
   bool has_momentum = false;
   bool first_step = false;
   bool nesterov = false;
 };
 
+template <class Real>
 struct LionScalars {
-  Decay decay;
-  Blend direction;
-  Blend mean;
-  float rate = 0;
+  Decay<Real> decay;
+  Blend<Real> direction;
+  Blend<Real> mean;
+  Real rate = 0;
 };
 
+template <class Real>
 struct AdagradScalars {
-  Decay decay;
-  float initial_sum = 0;  ///< Zero after step 1.
-  float rate = 0;
-  float eps = 0;
+  Decay<Real> decay;
+  Real initial_sum = 0;  ///< Zero after step 1.
+  Real rate = 0;
+  Real eps = 0;
 };
 
+template <class Real>
 struct RmsPropScalars {
-  Decay decay;
-  Blend average;
-  float momentum = 0;
-  float rate = 0;
-  float eps = 0;
+  Decay<Real> decay;
+  Blend<Real> average;
+  Real momentum = 0;
+  Real rate = 0;
+  Real eps = 0;
   bool has_momentum = false;
   bool centered = false;
 };
 
-using Scalars = std::variant<AdamScalars, SgdScalars, LionScalars, AdagradScalars, RmsPropScalars>;
+template <class Real>
+using ScalarsOf = std::variant<AdamScalars<Real>, SgdScalars<Real>, LionScalars<Real>,
+                               AdagradScalars<Real>, RmsPropScalars<Real>>;
+using Scalars = ScalarsOf<float>;
 
-Scalars prepare(const Rule& rule, int64_t step);
+/// `Real` is float or double.
+template <class Real>
+ScalarsOf<Real> prepare(const Rule& rule, int64_t step);
 
 /// An UpdateJob as the loops take it.
 struct PreparedUpdate {

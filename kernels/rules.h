@@ -61,8 +61,8 @@ using Rule = std::variant<Adam, Sgd, Lion, Adagrad, RmsProp>;
 inline constexpr int kStateSlots = 3;
 
 /// The buffers that a rule keeps for each parameter. Allocation, checkpoints and the memory
-/// estimate all read this. Each buffer is fp32, has the parameter's size, and is zero before
-/// step 1.
+/// estimate all read this. Each buffer is in full precision, has the parameter's size, and is zero
+/// before step 1.
 struct StateSpec {
   bool uses(int slot) const { return names.at(slot) != nullptr; }
   int buffers() const;

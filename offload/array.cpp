@@ -139,7 +139,7 @@ void Array::write(Range part, const at::Tensor& values) {
   (*this)[part].copy_(values);
 }
 
-Event Array::accumulate(Range part, const at::Tensor& values, float factor, bool keep,
+Event Array::accumulate(Range part, const at::Tensor& values, double factor, bool keep,
                         const OnSum& on_sum) {
   Event arrival;
   for (const Range& chunk : part.chunks(context_->options().chunk_numel)) {

@@ -82,7 +82,7 @@ class Array {
   using OnSum = std::function<void(Range, const at::Tensor&)>;
   /// Starts to add `factor` times `values`, from the compute device, to an array that rests
   /// elsewhere, or to overwrite it. They may be reused after the event.
-  Event accumulate(Range part, const at::Tensor& values, float factor, bool keep,
+  Event accumulate(Range part, const at::Tensor& values, double factor, bool keep,
                    const OnSum& on_sum = {});
   /// The same for overwriting an array in host memory that has their dtype. The host does nothing.
   Event download(Range part, const at::Tensor& values);

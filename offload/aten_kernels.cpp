@@ -30,7 +30,9 @@ at::Tensor sign_of(const at::Tensor& value) { return value.sign(); }
 #undef TESSERA_FORMULA
 
 at::Tensor flat(const at::Tensor& tensor) { return tensor.view(-1); }
-at::Tensor widened(const at::Tensor& tensor) { return flat(tensor).to(at::kFloat); }
+at::Tensor widened(const at::Tensor& tensor, at::ScalarType dtype = at::kFloat) {
+  return flat(tensor).to(dtype);
+}
 
 at::Tensor edited(const at::Tensor& master, const at::Tensor& weights) {
   const at::Tensor stored = widened(weights);
@@ -38,6 +40,7 @@ at::Tensor edited(const at::Tensor& master, const at::Tensor& weights) {
   return at::where(stored.view(at::kInt) == rounded.view(at::kInt), master, stored);
 }
 
+template <class Real>
 void update_one(const TensorUpdate& job) {
   State<at::Tensor> state;
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
@@ -45,13 +48,13 @@ void update_one(const TensorUpdate& job) {
   }
   at::Tensor master = flat(job.master);
   if (job.adopt_edits && job.weights.defined()) master = edited(master, job.weights);
-  at::Tensor gradient = widened(job.gradient);
+  at::Tensor gradient = widened(job.gradient, master.scalar_type());
   if (job.gradient_weight != 1) gradient = job.gradient_weight * gradient;
   master = std::visit(
       [&](const auto& scalars) {
         return next_weight(scalars, master, job.gradient_scale * gradient, state);
       },
-      kernels::prepare(job.rule, job.step));
+      kernels::prepare<Real>(job.rule, job.step));
 
   flat(job.master).copy_(master);
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
@@ -63,7 +66,8 @@ void update_one(const TensorUpdate& job) {
 void sum_one(const TensorSum& job) {
   at::Tensor sum;
   for (const TensorTerm& term : job.terms) {
-    const at::Tensor product = term.factor * widened(term.values);
+    const at::Tensor product =
+        term.factor * widened(term.values, full_precision(job.out.scalar_type()));
     sum = sum.defined() ? sum + product : product;
   }
   if (sum.defined()) {
@@ -92,7 +96,8 @@ at::Tensor checksum_terms(const at::Tensor& values, int64_t first_index) {
 void update(std::span<const TensorUpdate> jobs) {
   const Unrecorded unrecorded;
   for (const TensorUpdate& job : jobs) {
-    if (job.master.numel() > 0) update_one(job);
+    if (job.master.numel() == 0) continue;
+    job.master.scalar_type() == at::kDouble ? update_one<double>(job) : update_one<float>(job);
   }
 }
 

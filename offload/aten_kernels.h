@@ -6,8 +6,9 @@
 
 #include "offload/compute.h"
 
-// The passes of compute.h as plain ATen operators, for a device without kernels of ours. They never
-// wait for the device, and hold a few temporaries of one job's size. Arguments are not checked.
+// The passes of compute.h as plain ATen operators, for fp64 and for a device without our kernels.
+// They never wait for the device, and hold a few temporaries of one job's size. Arguments are not
+// checked.
 namespace tessera::offload::aten {
 
 void update(std::span<const TensorUpdate> jobs);

@@ -29,6 +29,8 @@ class Operands {
 
   /// That of the tensors seen so far.
   at::Device device() const { return device_.value_or(at::kCPU); }
+  /// Whether none of them is fp64. Otherwise the arguments must not be used.
+  bool suit_kernels() const { return !has_fp64_; }
 
   kernels::Input input(const char* role, const at::Tensor& tensor, int64_t numel) {
     const kernels::Dtype dtype = check(role, tensor, numel);
@@ -43,7 +45,7 @@ class Operands {
   float* floats(const char* role, const at::Tensor& tensor, int64_t numel) {
     const kernels::Output result = output(role, tensor, numel);
     if (result.dtype != kernels::Dtype::fp32) {
-      refuse(role, " is ", tensor.scalar_type(), "; it must be Float");
+      refuse(role, " is ", tensor.scalar_type(), "; it must be Float or Double");
     }
     return static_cast<float*>(result.data);
   }
@@ -67,6 +69,9 @@ class Operands {
       refuse(role, " is on ", tensor.device(), "; it must be with the others on ", *device_);
     }
     switch (tensor.scalar_type()) {
+      case at::kDouble:
+        has_fp64_ = true;
+        [[fallthrough]];
       case at::kFloat:
         return kernels::Dtype::fp32;
       case at::kBFloat16:
@@ -74,12 +79,13 @@ class Operands {
       case at::kHalf:
         return kernels::Dtype::fp16;
       default:
-        refuse(role, " is ", tensor.scalar_type(), "; it must be Float, BFloat16 or Half");
+        refuse(role, " is ", tensor.scalar_type(), "; it must be Double, Float, BFloat16 or Half");
     }
   }
 
   const char* operation_;
   std::optional<at::Device> device_;
+  bool has_fp64_ = false;
 };
 
 kernels::UpdateJob update_job(const TensorUpdate& job, Operands& operands) {
@@ -89,8 +95,8 @@ kernels::UpdateJob update_job(const TensorUpdate& job, Operands& operands) {
                             .step = job.step,
                             .numel = numel,
                             .gradient = operands.input("the gradient", job.gradient, numel),
-                            .gradient_weight = job.gradient_weight,
-                            .gradient_scale = job.gradient_scale,
+                            .gradient_weight = static_cast<float>(job.gradient_weight),
+                            .gradient_scale = static_cast<float>(job.gradient_scale),
                             .master = master,
                             .weights = job.weights.defined()
                                            ? operands.output("the weight", job.weights, numel)
@@ -110,7 +116,8 @@ kernels::SumJob sum_job(const TensorSum& job, Operands& operands,
   const int64_t numel = job.out.numel();
   const kernels::Output out = operands.output("the output", job.out, numel);
   for (const TensorTerm& term : job.terms) {
-    terms.push_back({operands.input("a term", term.values, numel), term.factor});
+    terms.push_back(
+        {operands.input("a term", term.values, numel), static_cast<float>(term.factor)});
   }
   return {out, std::span(terms).last(job.terms.size()), numel};
 }
@@ -122,6 +129,16 @@ std::vector<kernels::NormJob> norm_jobs(std::span<const at::Tensor> values, Oper
     table.push_back({operands.input("a value", tensor, tensor.numel()), tensor.numel()});
   }
   return table;
+}
+
+/// An fp64 tensor as twice as many fp32 ones.
+std::vector<at::Tensor> as_words(std::span<const at::Tensor> values) {
+  std::vector<at::Tensor> words(values.begin(), values.end());
+  for (at::Tensor& each : words) {
+    if (each.scalar_type() != at::kDouble) continue;
+    each = each.detach().as_strided({each.numel()}, {1}).view(at::kFloat);
+  }
+  return words;
 }
 
 #ifdef TESSERA_CUDA
@@ -157,6 +174,7 @@ void update(std::span<const TensorUpdate> jobs, int threads) {
   table.reserve(jobs.size());
   for (const TensorUpdate& job : jobs) table.push_back(update_job(job, operands));
 
+  if (!operands.suit_kernels()) return aten::update(jobs);
   if (operands.device().is_cpu()) return kernels::update(table, threads);
 #ifdef TESSERA_CUDA
   const auto launch = [&](const kernels::cuda::Context& on) { kernels::cuda::update(table, on); };
@@ -175,6 +193,7 @@ void weighted_sum(std::span<const TensorSum> jobs, int threads) {
   table.reserve(jobs.size());
   for (const TensorSum& job : jobs) table.push_back(sum_job(job, operands, terms));
 
+  if (!operands.suit_kernels()) return aten::weighted_sum(jobs);
   if (operands.device().is_cpu()) return kernels::weighted_sum(table, threads);
 #ifdef TESSERA_CUDA
   const auto launch = [&](const kernels::cuda::Context& on) {
@@ -188,6 +207,7 @@ void weighted_sum(std::span<const TensorSum> jobs, int threads) {
 at::Tensor sum_squares(std::span<const at::Tensor> values, int threads) {
   Operands operands("sum_squares");
   const std::vector<kernels::NormJob> table = norm_jobs(values, operands);
+  if (!operands.suit_kernels()) return aten::sum_squares(values);
   const auto new_sums = [&] {
     return at::empty({std::ssize(values)}, at::dtype(at::kDouble).device(operands.device()));
   };
@@ -208,6 +228,7 @@ at::Tensor sum_squares(std::span<const at::Tensor> values, int threads) {
 at::Tensor checksum(std::span<const at::Tensor> values, int threads) {
   Operands operands("checksum");
   const std::vector<kernels::NormJob> table = norm_jobs(values, operands);
+  if (!operands.suit_kernels()) return checksum(as_words(values), threads);
   at::Tensor sums = at::empty({std::ssize(values)}, at::dtype(at::kInt).device(operands.device()));
   auto* words = static_cast<uint32_t*>(sums.mutable_data_ptr());
   if (operands.device().is_cpu()) {

@@ -16,17 +16,23 @@
 // work is put on the device's current stream, and the host does not wait for it.
 //
 // All tensors of one call are contiguous and on one device, and those of one job have the same
-// number of elements, which may be zero. Masters and state are fp32, the rest fp32, bf16 or fp16.
-// Anything else is an Error. Autograd records nothing.
+// number of elements, which may be zero. Masters and state are fp32 or fp64, the rest also bf16 or
+// fp16. Anything else is an Error. A call with an fp64 tensor runs as ATen operators on every
+// device, and its jobs that write fp64 compute in it. Autograd records nothing.
 namespace tessera::offload {
+
+/// The dtype of the sums, masters and state of weights that have this one.
+constexpr at::ScalarType full_precision(at::ScalarType dtype) {
+  return dtype == at::kDouble ? at::kDouble : at::kFloat;
+}
 
 /// See kernels::UpdateJob.
 struct TensorUpdate {
   kernels::Rule rule{};
   int64_t step = 1;
   at::Tensor gradient{};
-  float gradient_weight = 1;
-  float gradient_scale = 1;
+  double gradient_weight = 1;
+  double gradient_scale = 1;
   at::Tensor master{};
   std::array<at::Tensor, kernels::kStateSlots> state{};  ///< Those that `rule` names are needed.
   at::Tensor weights{};  ///< Undefined where the masters are the weights.
@@ -35,7 +41,7 @@ struct TensorUpdate {
 
 struct TensorTerm {
   at::Tensor values{};
-  float factor = 1;
+  double factor = 1;
 };
 
 /// See kernels::SumJob.

@@ -16,7 +16,7 @@ constexpr int64_t kSwapBuffersPerChunk = 4;
 
 std::function<at::Tensor()> chunk_maker(OffloadContext& context) {
   return [&context] {
-    const int64_t bytes = context.options().chunk_numel * static_cast<int64_t>(sizeof(float));
+    const int64_t bytes = context.options().chunk_numel * context.options().widest_element_bytes;
     at::Tensor buffer = context.allocate_for_transfer(MemoryKind::buffers, at::kByte, bytes);
     keep_out_of_forks(buffer.data_ptr(), bytes);
     return buffer;

@@ -35,6 +35,7 @@ struct OffloadOptions {
   at::Device device = at::kCPU;  ///< Where the model computes.
   bool pin_memory = true;
   int64_t chunk_numel = 0;  ///< The most that moves between tiers in one piece.
+  int64_t widest_element_bytes = sizeof(float);
   int64_t buffer_count = 4;
   int threads = 1;
   bool synchronous = false;

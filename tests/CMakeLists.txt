@@ -25,8 +25,8 @@ function(tessera_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
-foreach(folder support kernels host config files modules zero engine models monitor integrations
-               tune clusters package cuda_mock multi_gpu fuzz docs layers)
+foreach(folder support kernels host config files modules zero engine models exported monitor
+               integrations tune clusters package cuda_mock multi_gpu fuzz docs layers)
   add_subdirectory(${folder})
 endforeach()
 

@@ -19,6 +19,7 @@ PUBLIC_LAYERS = {
     "log.h": "offload",
     "memory.h": "offload",
     "world.h": "zero",
+    "exported_model.h": "integrations",
     "language_model.h": "integrations",
     "sampler.h": "integrations",
     "task.h": "integrations",

@@ -11,7 +11,6 @@ namespace {
 
 /// Through shared memory, what one exchange brings should still be in the cache when it is summed.
 constexpr int64_t kHostRoundNumel = 1 << 19;
-constexpr int64_t kFloatBytes = sizeof(float);
 
 at::Tensor cut(const GradSlice& slice, Range part) {
   return slice.values.narrow(0, part.begin - slice.range.begin, part.size());
@@ -43,13 +42,13 @@ int64_t round_numel_of(const Plan& plan, int ranks, const CommStream& stream) {
 class Communicator::ReduceScatter {
  public:
   ReduceScatter(Communicator& owner, Unit& unit, std::shared_ptr<const GradSlices> slices,
-                at::ScalarType wire, std::vector<float> factors, Contribution contribution)
+                at::ScalarType wire, std::vector<double> factors, Contribution contribution)
       : owner_(owner),
         unit_(unit),
         slices_(std::move(slices)),
         wire_(wire),
         factors_(std::move(factors)),
-        weight_(std::accumulate(factors_.begin(), factors_.end(), 0.0F)),
+        weight_(std::accumulate(factors_.begin(), factors_.end(), 0.0)),
         contribution_(contribution) {}
 
   bool operator()(Group& group) {
@@ -59,7 +58,7 @@ class Communicator::ReduceScatter {
     terms_.assign(owner_.size_, {});
     if (!owner_.packs_) {
       send_in_place(group);
-    } else if (wire_ != at::kFloat && owner_.keeps_16_bits_) {
+    } else if (wire_ != full_precision() && owner_.keeps_16_bits_) {
       send_by_all_to_all(group);
     } else {
       sum_on_the_way(group);
@@ -71,15 +70,18 @@ class Communicator::ReduceScatter {
   /// What this rank has to add for one rank, once the round's collective has ended.
   struct Term {
     GradSlices received = {};  ///< None where it is this rank's own slices.
-    float factor = 0;
+    double factor = 0;
   };
+
+  at::ScalarType full_precision() const { return unit_.full_precision(); }
+  int64_t widest_bytes() const { return owner_.context_.options().widest_element_bytes; }
 
   Range part_of(int rank) const {
     const int64_t begin = unit_.shard(rank).begin;
     return {begin + round_.begin, begin + round_.end};
   }
 
-  void expect(int rank, const at::Tensor& values, float factor) {
+  void expect(int rank, const at::Tensor& values, double factor) {
     terms_[rank] = {{{part_of(owner_.rank_), values}}, factor};
   }
 
@@ -98,7 +100,7 @@ class Communicator::ReduceScatter {
   }
 
   at::Tensor box(at::Tensor& buffer) {
-    return owner_.scratch(buffer, owner_.round_numel_ * kFloatBytes, wire_, round_.size());
+    return owner_.scratch(buffer, owner_.round_numel_ * widest_bytes(), wire_, round_.size());
   }
 
   at::Tensor outgoing(int rank) {
@@ -123,7 +125,7 @@ class Communicator::ReduceScatter {
   }
 
   void sum_on_the_way(Group& group) {
-    const at::Tensor buffer = packed(at::kFloat, owner_.size_);
+    const at::Tensor buffer = packed(full_precision(), owner_.size_);
     pack_into(buffer, factors_[owner_.rank_]);
     group.reduce_scatter(buffer);
     expect(owner_.rank_, buffer[owner_.rank_], weight_ != 0 ? 1 : 0);
@@ -131,12 +133,12 @@ class Communicator::ReduceScatter {
 
   at::Tensor packed(at::ScalarType dtype, int64_t rows) {
     return owner_
-        .scratch(owner_.packed_, owner_.size_ * owner_.round_numel_ * kFloatBytes, dtype,
+        .scratch(owner_.packed_, owner_.size_ * owner_.round_numel_ * widest_bytes(), dtype,
                  rows * round_.size())
         .view({rows, round_.size()});
   }
 
-  void pack_into(const at::Tensor& rows, float factor) {
+  void pack_into(const at::Tensor& rows, double factor) {
     std::vector<offload::TensorSum> sums;
     for (int rank = 0; rank < owner_.size_; ++rank) {
       plan_sums(sums, {part_of(rank), rows[rank]}, /*keep=*/false, {{slices_.get(), factor}});
@@ -157,8 +159,8 @@ class Communicator::ReduceScatter {
   Unit& unit_;
   std::shared_ptr<const GradSlices> slices_;
   at::ScalarType wire_;
-  std::vector<float> factors_;
-  float weight_;
+  std::vector<double> factors_;
+  double weight_;
   Contribution contribution_;
   Range round_;              ///< Within each shard.
   std::vector<Term> terms_;  ///< By rank.
@@ -176,7 +178,7 @@ Communicator::Communicator(Ranks& ranks, const Plan& plan, offload::OffloadConte
       inboxes_(size_) {}
 
 offload::Event Communicator::reduce_scatter(Unit& unit, std::shared_ptr<const GradSlices> slices,
-                                            at::ScalarType wire, std::vector<float> factors,
+                                            at::ScalarType wire, std::vector<double> factors,
                                             Contribution contribution) {
   return run("reduce", unit, &prepare_gradients(unit),
              ReduceScatter(*this, unit, std::move(slices), wire, std::move(factors), contribution));
@@ -190,7 +192,7 @@ const offload::Placement& Communicator::prepare_gradients(Unit& unit) const {
 }
 
 offload::Event Communicator::accumulate(Unit& unit, std::shared_ptr<const GradSlices> slices,
-                                        float factor, bool keep_own, GradSlices held,
+                                        double factor, bool keep_own, GradSlices held,
                                         bool keep_held) {
   auto work = [=, this, &unit, slices = std::move(slices),
                held = std::move(held)](Group& /*group*/) {
@@ -273,7 +275,7 @@ void Communicator::plan_sums(std::vector<offload::TensorSum>& sums, const GradSl
   // One sum for each stretch in which no slice begins or ends.
   for (Range part{out.range.begin, out.range.end}; !part.empty();
        part = {part.end, out.range.end}) {
-    std::vector<std::pair<const GradSlice*, float>> present;
+    std::vector<std::pair<const GradSlice*, double>> present;
     for (const Addend& addend : addends) {
       const auto slice = slice_from(*addend.slices, part.begin);
       if (slice == addend.slices->end()) continue;
@@ -301,7 +303,7 @@ void Communicator::add(const GradSlice& out, bool keep, const std::vector<Addend
 }
 
 void Communicator::deposit(Unit& unit, Range part, Contribution contribution,
-                           std::vector<Addend> addends, float weight) {
+                           std::vector<Addend> addends, double weight) {
   const at::Device device = stream_.device();
   if (unit.placement().gradients == offload::Placement{device}) {
     return add({part, unit.gradients()[part]}, contribution.keep, addends);

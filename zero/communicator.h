@@ -37,14 +37,14 @@ class Communicator {
 
   /// Collective. Adds, to this rank's shard of the unit's gradients, `factors[rank]` times what
   /// each rank's `slices` have there, or overwrites it, as `contribution` says. The sums are always
-  /// in fp32; the values travel in `wire`'s dtype or a wider one.
+  /// in the unit's full precision; the values travel in `wire`'s dtype or a wider one.
   offload::Event reduce_scatter(Unit& unit, std::shared_ptr<const GradSlices> slices,
-                                at::ScalarType wire, std::vector<float> factors,
+                                at::ScalarType wire, std::vector<double> factors,
                                 Contribution contribution);
 
   /// Adds `factor` times `slices` to this rank's shard of the gradients and, for the other ranks'
   /// shards, to `held`. Each is overwritten unless it is to be kept.
-  offload::Event accumulate(Unit& unit, std::shared_ptr<const GradSlices> slices, float factor,
+  offload::Event accumulate(Unit& unit, std::shared_ptr<const GradSlices> slices, double factor,
                             bool keep_own, GradSlices held, bool keep_held);
 
   /// Collective. Fills the other ranks' shards of `whole`, a unit, from theirs.
@@ -75,7 +75,7 @@ class Communicator {
   /// One rank's term of a sum.
   struct Addend {
     const GradSlices* slices;
-    float factor;
+    double factor;
   };
 
   class ReduceScatter;
@@ -97,7 +97,7 @@ class Communicator {
                         const std::vector<Addend>& addends);
   /// The sum of the addends is `weight` times a mean of gradients.
   void deposit(Unit& unit, Range part, Contribution contribution, std::vector<Addend> addends,
-               float weight);
+               double weight);
   /// The start of a buffer of `bytes` or more, which is made when it is first needed.
   at::Tensor scratch(at::Tensor& buffer, int64_t bytes, at::ScalarType dtype, int64_t numel);
 

@@ -9,8 +9,8 @@ namespace tessera::zero {
 using offload::Access;
 
 PartialSquares PartialSquares::of(std::span<const Parameter* const> parameters, Range part,
-                                  const at::Tensor& values, float weight, int threads) {
-  PartialSquares squares{.factor = static_cast<double>(weight) * weight};
+                                  const at::Tensor& values, double weight, int threads) {
+  PartialSquares squares{.factor = weight * weight};
   std::vector<at::Tensor> segments;
   for (const Parameter* parameter : parameters) {
     const Range segment = parameter->range & part;
@@ -45,11 +45,12 @@ GradientShard::Source GradientShard::source() {
   return {sums_ ? sums_ : sums(), 1};
 }
 
-offload::Event GradientShard::receive(Range part, const at::Tensor& mean, float weight,
+offload::Event GradientShard::receive(Range part, const at::Tensor& mean, double weight,
                                       Contribution contribution,
                                       std::span<const Parameter* const> parameters) {
   // 16-bit sums would round the product.
-  const bool as_it_is = contribution.last && !contribution.keep && dtype_ == at::kFloat;
+  const bool as_it_is =
+      contribution.last && !contribution.keep && dtype_ == offload::full_precision(dtype_);
   if (part.begin == range_.begin) {
     if (!as_it_is || sums_ || placement_.file) {
       sums();

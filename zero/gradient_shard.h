@@ -29,7 +29,7 @@ struct Contribution {
 struct PartialSquares {
   /// Of those of `parameters` that reach into `part`, whose gradient is `weight` times `values`.
   static PartialSquares of(std::span<const Parameter* const> parameters, Range part,
-                           const at::Tensor& values, float weight, int threads);
+                           const at::Tensor& values, double weight, int threads);
 
   std::vector<size_t> parameters = {};
   at::Tensor sums = {};  ///< In fp64, on the device of the values.
@@ -48,13 +48,13 @@ class GradientShard {
   /// The gradient is `weight` times `values`.
   struct Source {
     offload::Array& values;
-    float weight;
+    double weight;
   };
   Source source();
 
   /// Takes `weight` times `mean` from the compute device. The parts of a contribution come in
   /// order, and cover the range. `mean` may be reused after the event.
-  offload::Event receive(Range part, const at::Tensor& mean, float weight,
+  offload::Event receive(Range part, const at::Tensor& mean, double weight,
                          Contribution contribution, std::span<const Parameter* const> parameters);
   /// Those that `receive` has taken of the present gradient. Null if it has not.
   const std::vector<PartialSquares>* squares() const;
@@ -72,7 +72,7 @@ class GradientShard {
   Range range_;
   offload::Array sums_;
   offload::Array landed_;  ///< Never beside `sums_`.
-  float landed_weight_ = 1;
+  double landed_weight_ = 1;
   std::shared_ptr<std::vector<PartialSquares>> squares_;
 };
 

@@ -196,7 +196,7 @@ void Reducer::issue(Bucket& bucket) {
 }
 
 offload::Event Reducer::reduce_scatter(Bucket& bucket, std::shared_ptr<const GradSlices> slices,
-                                       at::ScalarType dtype, std::vector<float> factors) {
+                                       at::ScalarType dtype, std::vector<double> factors) {
   const Plan& plan = shards_.plan();
   Unit& unit = bucket.unit;
   offload::Event done = shards_.communicator().reduce_scatter(
@@ -215,10 +215,11 @@ GradSlices& Reducer::held_shards(Bucket& bucket) {
   for (int rank = 0; rank < ranks.size(); ++rank) {
     if (rank == ranks.rank()) continue;
     const Range shard = bucket.unit.shard(rank);
-    bucket.held.push_back({shard, plan.shards_state() ? shards_.context().tracker().allocate(
-                                                            MemoryKind::gradients, plan.device,
-                                                            plan.accumulation, shard.size())
-                                                      : bucket.unit.gradients()[shard]});
+    bucket.held.push_back({shard, plan.shards_state()
+                                      ? shards_.context().tracker().allocate(
+                                            MemoryKind::gradients, plan.device,
+                                            bucket.unit.plan().gradient_dtype, shard.size())
+                                      : bucket.unit.gradients()[shard]});
   }
   return bucket.held;
 }
@@ -226,7 +227,7 @@ GradSlices& Reducer::held_shards(Bucket& bucket) {
 void Reducer::send_held(Bucket& bucket) {
   const bool holding = std::exchange(bucket.holding, false);
   reduce_scatter(bucket, std::make_shared<const GradSlices>(holding ? bucket.held : GradSlices()),
-                 shards_.plan().accumulation, std::vector<float>(shards_.ranks().size(), 1));
+                 bucket.unit.plan().gradient_dtype, std::vector<double>(shards_.ranks().size(), 1));
 }
 
 void Reducer::track(offload::Event done, std::shared_ptr<const GradSlices> slices) {

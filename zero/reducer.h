@@ -15,8 +15,8 @@ namespace tessera::zero {
 
 /// What all ranks agree on before one backward.
 struct BackwardPass {
-  std::vector<float> factors;  ///< Of each rank's gradients. 0 drops them.
-  bool no_sync = false;        ///< Gradients are held. The same throughout a window.
+  std::vector<double> factors;  ///< Of each rank's gradients. 0 drops them.
+  bool no_sync = false;         ///< Gradients are held. The same throughout a window.
   bool sends = true;
   bool last = true;  ///< The window is expected to end with it.
 };
@@ -75,7 +75,7 @@ class Reducer {
   void keep(Bucket& bucket, GradSlice slice);
   void issue(Bucket& bucket);
   offload::Event reduce_scatter(Bucket& bucket, std::shared_ptr<const GradSlices> slices,
-                                at::ScalarType dtype, std::vector<float> factors);
+                                at::ScalarType dtype, std::vector<double> factors);
   void send_held(Bucket& bucket);
   GradSlices& held_shards(Bucket& bucket);
   void flush(Bucket& bucket);

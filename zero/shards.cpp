@@ -54,7 +54,7 @@ std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, c
   for (UnitLayout& layout : lay_out(items, plan.unit_numel, ranks)) {
     const ParameterSpec& first = parameters[layout.items.front()];
     UnitPlan unit{.dtype = first.dtype,
-                  .gradient_dtype = plan.accumulation,
+                  .gradient_dtype = first.dtype == at::kDouble ? at::kDouble : plan.accumulation,
                   .rank = rank,
                   .ranks = ranks,
                   .shards_state = plan.shards_state(),
@@ -164,7 +164,7 @@ at::Tensor Shards::collect(const Parameter& parameter, int to, at::Device device
   if (mine && part.defined() && owned == parameter.range) {
     flat = part;
   } else if (mine) {
-    flat = at::empty({parameter.range.size()}, at::dtype(at::kFloat).device(device));
+    flat = at::empty({parameter.range.size()}, at::dtype(unit.full_precision()).device(device));
     if (part.defined()) segment(parameter, flat, owned).copy_(part);
   }
   std::vector<at::Tensor> sends(ranks_.size());
@@ -214,8 +214,9 @@ void Shards::distribute_values(const Parameter& parameter, int from, const at::T
 void Shards::assign(Parameter& parameter, const at::Tensor& flat) {
   Unit& unit = *parameter.unit;
   parameter.writes = 0;
-  if (!has_copies(unit)) return distribute_values(parameter, 0, flat, at::kFloat);
-  const at::Tensor whole = flat.defined() ? flat : at::empty({parameter.range.size()}, at::kFloat);
+  if (!has_copies(unit)) return distribute_values(parameter, 0, flat, unit.full_precision());
+  const at::Tensor whole =
+      flat.defined() ? flat : at::empty({parameter.range.size()}, unit.full_precision());
   ranks_.broadcast(whole, 0);
   unit.weights().write(parameter.range, whole.to(unit.plan().dtype));
   const Range owned = parameter.range & unit.owned();

@@ -68,8 +68,8 @@ class Shards {
 
   // The rest is for `CollectiveOrder::run_collectives`. Flat tensors are in the order of the unit.
 
-  /// Brings the owned parts that `read` gives, in fp32 on `device`, together on rank `to`. The
-  /// result is flat, and undefined on the other ranks.
+  /// Brings the owned parts that `read` gives, in full precision on `device`, together on rank
+  /// `to`. The result is flat, and undefined on the other ranks.
   at::Tensor collect(const Parameter& parameter, int to, at::Device device,
                      const std::function<at::Tensor(Range)>& read);
   at::Tensor collect_values(const Parameter& parameter, int to, at::Device device);
@@ -81,7 +81,8 @@ class Shards {
   void distribute_values(const Parameter& parameter, int from, const at::Tensor& flat,
                          const at::TensorOptions& options);
 
-  /// Gives every rank rank 0's `flat`, in fp32 on the host, and touches no other parameter.
+  /// Gives every rank rank 0's `flat`, in full precision on the host, and touches no other
+  /// parameter.
   void assign(Parameter& parameter, const at::Tensor& flat);
 
   /// Whether other ranks keep a copy of the weights that this one owns.

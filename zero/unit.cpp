@@ -27,7 +27,7 @@ offload::Array& Unit::masters() { return made(masters_, MemoryKind::masters); }
 offload::Array& Unit::state(int slot) { return made(state_.at(slot), MemoryKind::optimizer_state); }
 
 offload::Array& Unit::made(offload::Array& array, MemoryKind kind) {
-  if (!array) array = offload::Array(context_, kind, placement().state, at::kFloat, owned());
+  if (!array) array = offload::Array(context_, kind, placement().state, full_precision(), owned());
   return array;
 }
 
@@ -48,7 +48,8 @@ void Unit::count_movable_bytes(std::array<int64_t, kMemoryTiers>& bytes) const {
   };
   if (plan_.shards_weights) on(placement().weights) += weights_.bytes();
   if (plan_.shards_state) on(placement().gradients) += gradients_.bytes();
-  on(placement().state) += masters_.bytes() + added_states() * owned().size() * 4;
+  const auto width = static_cast<int64_t>(c10::elementSize(full_precision()));
+  on(placement().state) += masters_.bytes() + added_states() * owned().size() * width;
   for (const offload::Array& each : state_) on(placement().state) += each.bytes();
 }
 
@@ -92,7 +93,7 @@ void Unit::write_values(Range part, const at::Tensor& values) {
 at::Tensor read_floats(offload::Array& array, Range part, at::Device device) {
   const at::Tensor values = at::empty({part.size()}, at::dtype(array.dtype()).device(device));
   array.read(part, values);
-  return values.to(at::kFloat);
+  return values.to(offload::full_precision(array.dtype()));
 }
 
 }  // namespace tessera::zero

@@ -8,13 +8,15 @@
 
 #include "kernels/rules.h"
 #include "offload/array.h"
+#include "offload/compute.h"
 #include "zero/gradient_shard.h"
 #include "zero/layout.h"
 #include "zero/parameter.h"
 
 // Note [Masters]
-// In fp32 the weights are the masters. A 16-bit weight has an fp32 master, which counts only while
-// it rounds to that weight. So an edit by any route wins, and masters can start as zeros.
+// In fp32 and fp64 the weights are the masters. A 16-bit weight has an fp32 master, which counts
+// only while it rounds to that weight. So an edit by any route wins, and masters can start as
+// zeros.
 namespace tessera::zero {
 
 struct UnitPlacement {
@@ -60,11 +62,13 @@ class Unit {
   offload::Array& gradients() { return gradients_.sums(); }
   offload::Array& masters();
   offload::Array& state(int slot);
-  bool needs_masters() const { return plan_.dtype != at::kFloat; }
+  /// Of its masters and state.
+  at::ScalarType full_precision() const { return offload::full_precision(plan_.dtype); }
+  bool needs_masters() const { return plan_.dtype != full_precision(); }
   bool has_masters() const { return static_cast<bool>(masters_); }
   bool has_state(int slot) const { return static_cast<bool>(state_.at(slot)); }
 
-  /// A further fp32 array of the owned part. It rests with the state for as long as it lives.
+  /// A further array of the owned part. It rests with the state for as long as it lives.
   std::shared_ptr<offload::Array> add_state();
   int64_t added_states() const;
   /// The same on all ranks, since it counts those that have gone too.
@@ -77,7 +81,7 @@ class Unit {
   /// Frees all but the weights.
   void drop_state();
 
-  /// An owned part's fp32 values, as a new tensor. See Note [Masters].
+  /// An owned part's values in full precision, as a new tensor. See Note [Masters].
   at::Tensor read_values(Range part, at::Device device);
   /// Sets an owned part's weights and, if `values` are more precise than those, their masters.
   void write_values(Range part, const at::Tensor& values);
@@ -102,7 +106,7 @@ class Unit {
   std::vector<std::weak_ptr<offload::Array>> added_;
 };
 
-/// A part of `array` as a new fp32 tensor.
+/// A part of `array` as a new tensor in full precision.
 at::Tensor read_floats(offload::Array& array, Range part, at::Device device);
 
 }  // namespace tessera::zero

@@ -14,7 +14,7 @@ namespace tessera::zero {
 /// How one parameter is updated.
 struct Assignment {
   kernels::Rule rule;
-  float gradient_scale = 1;
+  double gradient_scale = 1;
 };
 
 /// By parameter.
@@ -48,7 +48,7 @@ class UpdatePass {
   };
   struct Leases {
     offload::Lease gradients;
-    float gradient_weight = 1;
+    double gradient_weight = 1;
     offload::Lease weights;
     offload::Lease masters;
     std::array<offload::Lease, kernels::kStateSlots> state;

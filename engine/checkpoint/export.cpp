@@ -3,14 +3,16 @@
 #include "engine/checkpoint/reader.h"
 #include "engine/checkpoint/weight_file.h"
 #include "engine/files/tensors.h"
+#include "offload/compute.h"
 #include "tessera/checkpoints.h"
 #include "tessera/error.h"
 
 namespace tessera {
 
 std::vector<std::string> export_weights(const std::filesystem::path& checkpoint,
-                                        const std::filesystem::path& output, at::ScalarType dtype) {
-  checkpoints::require_float(dtype);
+                                        const std::filesystem::path& output,
+                                        std::optional<at::ScalarType> dtype) {
+  if (dtype) checkpoints::require_float(*dtype);
   const std::optional<std::filesystem::path> folder = checkpoints::find_checkpoint(checkpoint);
   if (!folder) {
     throw UsageError("'" + checkpoint.string() +
@@ -28,9 +30,17 @@ std::vector<std::string> export_weights(const std::filesystem::path& checkpoint,
       if (entry.value("excluded", false)) excluded.push_back(entry.at("names").at(0));
     }
   });
-  const checkpoints::Catalogue catalogue = reader.model(0);
+  checkpoints::Catalogue catalogue = reader.model(0);
+  reader.guarded([&] {
+    for (const checkpoints::Json& entry : reader.manifest().at("buffers")) {
+      if (entry.value("persistent", true)) continue;
+      for (const checkpoints::Json& name : entry.at("names"))
+        catalogue.erase(name.get<std::string>());
+    }
+  });
   const auto dtype_of = [&](const std::string& name) {
-    return weights.contains(name) ? dtype : catalogue.at(name).dtype;
+    const at::ScalarType stored = catalogue.at(name).dtype;
+    return weights.contains(name) ? dtype.value_or(offload::full_precision(stored)) : stored;
   };
   std::vector<files::TensorInfo> infos;
   files::Metadata metadata = checkpoints::kExportMetadata;

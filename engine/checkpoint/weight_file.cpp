@@ -19,9 +19,9 @@ void spare_checkpoints(const std::filesystem::path& output) {
 }
 
 void require_float(at::ScalarType dtype) {
-  if (dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16) return;
+  if (at::isFloatingType(dtype) && c10::elementSize(dtype) > 1) return;
   throw UsageError(
-      c10::str("weights cannot be written as ", dtype, "; choose Float, Half or BFloat16"));
+      c10::str("weights cannot be written as ", dtype, "; choose Double, Float, Half or BFloat16"));
 }
 
 void append_as(files::SafetensorsWriter& writer, const std::string& name, const at::Tensor& values,

@@ -6,7 +6,10 @@
 namespace tessera::config {
 namespace {
 
-int64_t element_bytes(Dtype dtype) { return dtype == Dtype::fp32 ? 4 : 2; }
+int64_t element_bytes(Dtype dtype) {
+  if (dtype == Dtype::fp64) return 8;
+  return dtype == Dtype::fp32 ? 4 : 2;
+}
 
 MemoryTier resting_tier(const OffloadSettings& offload, MemoryTier compute) {
   if (offload.device == OffloadDevice::none) return compute;
@@ -50,11 +53,13 @@ decltype(MemoryReport::use) estimate_memory(const Settings& settings, const Mode
     add(kind, compute, bytes - offloaded);
   };
   const MemoryTier state_tier = resting_tier(zero.offload_optimizer, compute);
-  if (precision.weights != Dtype::fp32) add_owned(MemoryKind::masters, state_tier, 4 * owned);
+  const bool mixed = element_bytes(precision.weights) == 2;
+  if (mixed) add_owned(MemoryKind::masters, state_tier, 4 * owned);
   const auto state_bytes = [&](int64_t elements, int sharded_from_stage) {
     const double buffers =
         static_cast<double>(elements) / static_cast<double>(std::max<int64_t>(1, model.trained));
-    return 4 * std::llround(buffers * static_cast<double>(held(model.trained, sharded_from_stage)));
+    return (mixed ? 4 : element_bytes(precision.weights)) *
+           std::llround(buffers * static_cast<double>(held(model.trained, sharded_from_stage)));
   };
   add_owned(MemoryKind::optimizer_state, state_tier, state_bytes(model.state_elements, 1));
   // An opaque optimizer's tensors are spread over the ranks at every stage, and any offload keeps
@@ -71,7 +76,7 @@ decltype(MemoryReport::use) estimate_memory(const Settings& settings, const Mode
                     zero.stage > 0 && settings.batch.accumulation == 1 &&
                     precision.accumulation == Dtype::fp32 && model.opaque_elements == 0;
   add_owned(MemoryKind::gradients, zero.stage == 0 ? compute : gradient_tier,
-            owned * gradient_bytes, land && precision.weights != Dtype::fp32 ? 2 : 1);
+            owned * gradient_bytes, land && mixed ? 2 : 1);
   // Below stage 2, the other ranks' shards wait here for the end of the window.
   if (zero.stage < 2 && settings.batch.managed_accumulation && settings.batch.accumulation > 1) {
     add(MemoryKind::gradients, compute, (model.trained - owned) * gradient_bytes);

@@ -7,14 +7,14 @@
 #include <vector>
 
 #include "engine/config/schedule.h"
-#include "kernels/kernels.h"
 #include "kernels/rules.h"
 
 // A config, validated and typed. Sizes count elements, as DeepSpeed's do. An empty optional means
 // that the config leaves the choice to the engine.
 namespace tessera::config {
 
-using kernels::Dtype;
+/// No key asks for fp64. The engine sets it for a model that has such parameters.
+enum class Dtype : uint8_t { fp32, bf16, fp16, fp64 };
 
 struct BatchSettings {
   int64_t global = 0;

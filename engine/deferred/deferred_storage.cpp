@@ -1,7 +1,6 @@
 #include "engine/deferred/deferred_storage.h"
 
 #include <c10/core/CPUAllocator.h>
-#include <c10/util/strides.h>
 
 #include <utility>
 
@@ -26,8 +25,8 @@ DeferredStorage::DeferredStorage(Recipe recipe)
                "This tensor comes from tessera::build_deferred and has no values yet. Pass its "
                "model to Engine::initialize first, or use it inside build_deferred, through "
                "operators. To fill a large table through a pointer there, fill a std::vector and "
-               "pass that to torch::tensor. For a language model that works without an engine, "
-               "set PretrainedOptions::deferred to false.");
+               "pass that to torch::tensor. For a loaded model that works without an engine, "
+               "set PretrainedOptions::deferred or ExportedOptions::deferred to false.");
 }
 
 DeferredStorage* DeferredStorage::of(const at::Tensor& tensor) {
@@ -59,10 +58,10 @@ void DeferredStorage::release_resources() {
   StorageImpl::release_resources();
 }
 
-at::Tensor sourced(at::IntArrayRef sizes, std::function<at::Tensor()> read) {
-  const c10::DimVector strides = c10::contiguous_strides(sizes);
-  const View view{
-      .dtype = at::kFloat, .sizes = sizes.vec(), .strides = {strides.begin(), strides.end()}};
+at::Tensor sourced(const at::Tensor& layout, std::function<at::Tensor()> read) {
+  const View view{.dtype = layout.scalar_type(),
+                  .sizes = layout.sizes().vec(),
+                  .strides = layout.strides().vec()};
   return view.on(c10::Storage(c10::make_intrusive<DeferredStorage>(
       Recipe{.nbytes = view.nbytes(),
              .source = std::make_shared<const std::function<at::Tensor()>>(std::move(read))})));

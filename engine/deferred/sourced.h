@@ -6,8 +6,8 @@
 
 namespace tessera::deferred {
 
-/// A deferred fp32 tensor whose recipe is to call `read`, such as a weight in a file. Each call
-/// must return a new contiguous fp32 tensor of `sizes`, on the CPU.
-at::Tensor sourced(at::IntArrayRef sizes, std::function<at::Tensor()> read);
+/// A deferred tensor whose recipe is to call `read`, such as a weight in a file. Each call must
+/// return a new CPU tensor like `layout`, which is dense and may be on the meta device.
+at::Tensor sourced(const at::Tensor& layout, std::function<at::Tensor()> read);
 
 }  // namespace tessera::deferred

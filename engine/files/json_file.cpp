@@ -12,7 +12,8 @@ namespace {
 // takes quadratic time when it is given a callback.
 class JsonInspector final : public nlohmann::json::json_sax_t {
  public:
-  explicit JsonInspector(const std::filesystem::path& path) : path_(path) {}
+  JsonInspector(const std::filesystem::path& path, int64_t max_depth)
+      : path_(path), max_depth_(max_depth) {}
 
   bool null() override { return count(); }
   bool boolean(bool) override { return count(); }
@@ -46,8 +47,8 @@ class JsonInspector final : public nlohmann::json::json_sax_t {
   }
 
   bool enter() {
-    if (std::ssize(keys_) == kMaxJsonDepth) {
-      refuse("nests JSON deeper than the limit of " + std::to_string(kMaxJsonDepth));
+    if (std::ssize(keys_) == max_depth_) {
+      refuse("nests JSON deeper than the limit of " + std::to_string(max_depth_));
     }
     keys_.emplace_back();
     return count();
@@ -61,6 +62,7 @@ class JsonInspector final : public nlohmann::json::json_sax_t {
   [[noreturn]] void refuse(const std::string& cause) const { refuse_file(path_, cause, kGetAgain); }
 
   const std::filesystem::path& path_;
+  int64_t max_depth_;
   std::vector<std::set<std::string>> keys_;  // For each open object or array.
   int64_t values_ = 0;
 };
@@ -76,12 +78,13 @@ std::string read_json_text(const InputFile& file) {
   return file.read_clean_text();
 }
 
-nlohmann::json parse_json_object(const std::filesystem::path& path, const std::string& text) {
+nlohmann::json parse_json_object(const std::filesystem::path& path, const std::string& text,
+                                 int64_t max_depth) {
   // The parser would take a zero byte for the end of the text.
   if (text.find('\0') != std::string::npos) {
     refuse_file(path, "has a zero byte in its JSON", kGetAgain);
   }
-  JsonInspector inspector(path);
+  JsonInspector inspector(path, max_depth);
   nlohmann::json::sax_parse(text, &inspector);
   nlohmann::json object = nlohmann::json::parse(text);
   if (!object.is_object()) refuse_file(path, "has JSON that is not an object", kGetAgain);

@@ -18,6 +18,7 @@ std::string read_json_text(const InputFile& file);
 
 /// Parses one JSON object from the file at `path`. Throws FileError for anything else, for a
 /// repeated key, and past the limits above.
-nlohmann::json parse_json_object(const std::filesystem::path& path, const std::string& text);
+nlohmann::json parse_json_object(const std::filesystem::path& path, const std::string& text,
+                                 int64_t max_depth = kMaxJsonDepth);
 
 }  // namespace tessera::files

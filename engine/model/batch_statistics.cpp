@@ -36,7 +36,9 @@ void BatchStatistics::Group::allocate() {
   const c10::InferenceMode for_training(false);
   int64_t numel = 0;
   for (const at::Tensor& each : tensors) numel += each.numel();
-  kept = at::empty({numel}, tensors.front().options());
+  at::ScalarType dtype = tensors.front().scalar_type();
+  for (const at::Tensor& each : tensors) dtype = at::promoteTypes(dtype, each.scalar_type());
+  kept = at::empty({numel}, tensors.front().options().dtype(dtype));
   present = at::empty_like(kept);
   kept_views = views_like(kept, tensors);
   present_views = views_like(present, tensors);

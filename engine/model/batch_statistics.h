@@ -31,7 +31,7 @@ class BatchStatistics {
   void average(zero::Ranks& ranks, bool count);
 
  private:
-  /// Tensors of one dtype, with two flat copies and the views of those.
+  /// Tensors of one kind, with two flat copies and the views of those.
   struct Group {
     bool fits() const;
     void allocate();

@@ -13,13 +13,14 @@ void Model::place_buffers(const InitialWeights& values, zero::Ranks& ranks, at::
   metas.reserve(buffers_.size());
   for (const ModelTensor& buffer : buffers_) metas.push_back(values.meta_of(buffer));
   metas = metas_of_rank_0(ranks.order(), metas);
+  const bool keeps_fp64 = first_fp64_parameter() != nullptr;
   std::vector<at::Tensor> placed;
   for (size_t i = 0; i < metas.size(); ++i) {
     ModelTensor& buffer = buffers_[i];
     const at::Tensor& tensor = buffer.tensor;
     if (TensorMeta::of(tensor) != metas[i]) reallocate(tensor, metas[i]);
     at::ScalarType target = tensor.scalar_type();
-    if (tensor.is_floating_point()) {
+    if (tensor.is_floating_point() && !(keeps_fp64 && target == at::kDouble)) {
       target = buffer.with_statistics ? at::kFloat : dtype.value_or(target);
     }
     // A buffer that is expanded from fewer elements cannot be written in place.
@@ -78,9 +79,10 @@ std::vector<LiveBuffer> Model::live_buffers() const {
   return buffers;
 }
 
-std::vector<LiveBuffer> Model::first_buffers() const {
+std::vector<LiveBuffer> Model::state_dict_buffers() const {
   std::vector<LiveBuffer> buffers = live_buffers();
-  std::erase_if(buffers, [](const LiveBuffer& each) { return each.late; });
+  std::erase_if(buffers,
+                [](const LiveBuffer& each) { return each.late || !each.entry.persistent; });
   return buffers;
 }
 

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "engine/config/nearest.h"
+#include "engine/model/python_state.h"
 #include "engine/model/tied_names.h"
 #include "tessera/error.h"
 
@@ -29,7 +30,7 @@ void check_trainable(const std::string& name, const at::Tensor& tensor) {
     throw UsageError(c10::str("the parameter \"", name, "\" ", parts...));
   };
   const at::ScalarType dtype = tensor.scalar_type();
-  if (dtype != at::kFloat && dtype != at::kHalf && dtype != at::kBFloat16) {
+  if (dtype != at::kDouble && dtype != at::kFloat && dtype != at::kHalf && dtype != at::kBFloat16) {
     refuse("is ", dtype, ", which tessera cannot train; convert it to Float, or register it as a ",
            "buffer if it does not train");
   }
@@ -75,7 +76,12 @@ Model::Model(ModulePtr root, std::vector<NamedModule> others)
 void Model::add_module(const torch::nn::Module& module, const std::string& prefix) {
   const auto buffers = module.named_buffers(/*recurse=*/false);
   const bool statistics = buffers.contains("running_mean");
-  for (const auto& item : module.named_parameters(/*recurse=*/false)) {
+  const auto* python = dynamic_cast<const PythonState*>(&module);
+  auto parameters = module.named_parameters(/*recurse=*/false);
+  if (python != nullptr) {
+    for (const auto& [name, tensor] : python->tied_parameters) parameters.insert(name, tensor);
+  }
+  for (const auto& item : parameters) {
     ModelTensor entry{.tensor = item.value(), .names = {prefix + item.key()}};
     if (at::isIntegralType(entry.tensor.scalar_type(), /*includeBool=*/true)) {
       add(buffers_, buffer_positions_, std::move(entry));
@@ -92,7 +98,8 @@ void Model::add_module(const torch::nn::Module& module, const std::string& prefi
     add(buffers_, buffer_positions_,
         {.tensor = item.value(),
          .names = {prefix + item.key()},
-         .with_statistics = item.key() == "running_mean" || item.key() == "running_var"});
+         .with_statistics = item.key() == "running_mean" || item.key() == "running_var",
+         .persistent = python == nullptr || !python->non_persistent_buffers.contains(item.key())});
   }
   for (const auto& child : module.named_children()) {
     add_module(*child.value(), prefix + child.key() + ".");
@@ -145,6 +152,12 @@ void Model::check_storages() {
 
 bool Model::is_buffer(const at::Tensor& tensor) const {
   return buffer_positions_.contains(tensor.unsafeGetTensorImpl());
+}
+
+const ModelTensor* Model::first_fp64_parameter() const {
+  const auto found = std::ranges::find(parameters_, at::kDouble,
+                                       [](const auto& each) { return each.tensor.scalar_type(); });
+  return found != parameters_.end() ? &*found : nullptr;
 }
 
 std::optional<size_t> Model::find(const at::Tensor& parameter) const {
@@ -230,6 +243,7 @@ std::vector<std::string> Model::describe() const {
       if (list == &buffers_) {
         line += c10::str(" ", tensor.scalar_type());
       } else {
+        if (tensor.scalar_type() == at::kDouble) line += " Double";
         if (!tensor.is_contiguous()) line += c10::str(" with strides ", tensor.strides());
         if (!tensor.requires_grad()) line += " frozen";
       }

@@ -29,6 +29,7 @@ struct ModelTensor {
   std::vector<ParameterKind> kinds = {};
   /// Its module keeps running statistics. For a buffer: it is one of them.
   bool with_statistics = false;
+  bool persistent = true;        ///< Otherwise only checkpoints hold it. See `PythonState`.
   std::string second_name = {};  ///< One that files may have for it. See `TiedNames`.
 
   // Of a parameter. Whether it is frozen now is its tensor's `requires_grad`.
@@ -61,6 +62,8 @@ class Model {
   const std::vector<ModelTensor>& parameters() const { return parameters_; }
   /// Integer parameters are among these.
   const std::vector<ModelTensor>& buffers() const { return buffers_; }
+  /// Null if there is none.
+  const ModelTensor* first_fp64_parameter() const;
   bool is_buffer(const at::Tensor& tensor) const;
   /// Whether nothing else of the model lies in this parameter's storage.
   bool has_own_storage(size_t parameter) const { return !shares_storage_.at(parameter); }
@@ -104,8 +107,8 @@ class Model {
   void adopt_moved_buffers();
   /// Those of `buffers()` in its order, and then the late ones.
   std::vector<LiveBuffer> live_buffers() const;
-  /// Without the late ones, which a model that starts afresh lacks.
-  std::vector<LiveBuffer> first_buffers() const;
+  /// Those of a file of weights: the persistent ones that a model has when it starts afresh.
+  std::vector<LiveBuffer> state_dict_buffers() const;
   BatchStatistics& statistics() { return statistics_; }
 
  private:

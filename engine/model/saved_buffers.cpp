@@ -62,6 +62,7 @@ void save_buffers(SavePlan& plan, const Model& model, zero::Ranks& ranks) {
     Json listed = {{"names", entry.names}};
     if (any.resized) listed["resized"] = true;
     if (any.retyped) listed["retyped"] = true;
+    if (!entry.persistent) listed["persistent"] = false;
     plan.common[late ? "late_buffers" : "buffers"].push_back(std::move(listed));
     if (rank != 0 && i < first.size() && prints[i] == first[i]) continue;
     plan.add_whole(

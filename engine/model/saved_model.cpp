@@ -143,7 +143,8 @@ void SavedModel::plan_tensors(LoadPlan& plan, checkpoints::Catalogue catalogue,
     plan.later([&parameter] { parameter.tensor.unsafeGetTensorImpl()->bump_version(); });
   }
   for (const LiveBuffer& buffer : model_.live_buffers()) {
-    const std::optional<Stored> stored = take(buffer.entry, /*needed=*/!buffer.late);
+    const std::optional<Stored> stored =
+        take(buffer.entry, /*needed=*/!buffer.late && buffer.entry.persistent);
     if (stored) plan_buffer(plan, buffer, *stored);
   }
   if (!report.excluded.empty()) {

@@ -81,7 +81,7 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
 
   // Each rank's moments are taken about its own mean, and combined in double, where nothing
   // cancels.
-  const at::Tensor x = input.to(at::kFloat);
+  const at::Tensor x = input.to(at::promoteTypes(input.scalar_type(), at::kFloat));
   const int64_t own_count = x.numel() / features;
   const double n = WorldAccess::ranks(*world_).runs_filler ? 0 : static_cast<double>(own_count);
   const auto [own_variance, own_mean] = own_count > 0 ? at::var_mean(x, others, /*unbiased=*/false)
@@ -105,8 +105,8 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
 
   at::Tensor scale = (variance + options.eps()).rsqrt();
   if (options.affine()) scale = scale * weight;
-  const at::Tensor centred = x - mean.to(at::kFloat).view(shape);
-  const at::Tensor scaled = centred * scale.to(at::kFloat).view(shape);
+  const at::Tensor centred = x - mean.to(x.dtype()).view(shape);
+  const at::Tensor scaled = centred * scale.to(x.dtype()).view(shape);
   return (options.affine() ? scaled + bias.view(shape) : scaled).to(input.scalar_type());
 }
 

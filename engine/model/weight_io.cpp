@@ -80,7 +80,7 @@ void save_weights(const Model& model, zero::ShardedModel& sharded,
   checkpoints::require_float(dtype);
   std::vector<const ModelTensor*> tensors;
   for (const ModelTensor& each : model.parameters()) tensors.push_back(&each);
-  const std::vector<LiveBuffer> buffers = model.first_buffers();
+  const std::vector<LiveBuffer> buffers = model.state_dict_buffers();
   files::Metadata metadata = checkpoints::kExportMetadata;
   for (const LiveBuffer& each : buffers) {
     tensors.push_back(&each.entry);

@@ -24,7 +24,7 @@ StateDict WholeTensors::state_dict(const StateDictOptions& options, const ReadPa
   const auto insert = [&](const ModelTensor& tensor, const at::Tensor& value) {
     for (const std::string& name : tensor.names) state.insert(name, value);
   };
-  const std::vector<LiveBuffer> buffers = model_.first_buffers();
+  const std::vector<LiveBuffer> buffers = model_.state_dict_buffers();
   std::vector<TensorMeta> metas;
   metas.reserve(buffers.size());
   for (const LiveBuffer& each : buffers) metas.push_back(TensorMeta::of(each.entry.tensor));
@@ -71,7 +71,8 @@ void WholeTensors::set_parameter(const std::string& name, const at::Tensor& valu
                                 at::IntArrayRef(parameter.sizes), " on rank 0, and got ",
                                 value.defined() ? c10::str(value.sizes()) : "none"));
     }
-    flat = parameter.flatten(value).to(at::kCPU, at::kFloat, false, /*copy=*/true);
+    flat = parameter.flatten(value).to(at::kCPU, parameter.unit->full_precision(), false,
+                                       /*copy=*/true);
   }
   sharded_.order().run_collectives("its value", [&] {
     sharded_.shards().assign(parameter, flat);

@@ -1,14 +1,16 @@
 #include "engine/optim/engine_optimizer.h"
 
+#include <torch/optim/lbfgs.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <set>
 
 #include "engine/config/node.h"
-#include "engine/optim/fp32_parameters.h"
 #include "engine/optim/muon.h"
 #include "engine/optim/registry.h"
+#include "engine/optim/whole_parameters.h"
 #include "tessera/error.h"
 
 namespace tessera::optim {
@@ -35,7 +37,7 @@ std::shared_ptr<Optimizer> build_optimizer(const OptimizerSpec& spec, const Mode
   const std::vector<OptimizerParamGroup> groups =
       form_groups(spec.rules.size(), spec.following, spec.members, model);
   std::shared_ptr<Optimizer> built;
-  with_fp32_parameters(shards, [&] {
+  with_whole_parameters(shards, [&] {
     built = spec.optimizer_origin == Origin::factory
                 ? std::get<OptimizerFactory>(spec.optimizer)(groups)
                 : make_configured(*spec.settings.optimizer, groups);
@@ -258,9 +260,14 @@ std::vector<std::vector<double>> EngineOptimizer::hyperparameters() const {
   return all;
 }
 
+bool EngineOptimizer::is_lbfgs() const {
+  return dynamic_cast<const torch::optim::LBFGS*>(object().get()) != nullptr;
+}
+
 double EngineOptimizer::gradient_factor() const {
   constexpr double kNormEpsilon = 1e-6;  // As in clip_grad_norm_.
-  const double limit = settings_.gradient_clipping;
+  // Its line search and its curvature need the true gradient, and clipping is on by default.
+  const double limit = is_lbfgs() ? 0 : settings_.gradient_clipping;
   const double clip = limit > 0 ? std::min(1.0, limit / (norm + kNormEpsilon)) : 1;
   return settings_.maximize ? -clip : clip;
 }

@@ -58,6 +58,7 @@ class EngineOptimizer {
 
   /// What its gradients are multiplied by, given their `norm`: it clips, and turns to ascent.
   double gradient_factor() const;
+  bool is_lbfgs() const;
 
   double norm = 0;  ///< At the last boundary, before clipping.
 

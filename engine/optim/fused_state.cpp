@@ -261,7 +261,7 @@ double FusedState::first_value(int slot) const {
 void FusedState::fill(const zero::Parameter& parameter, int slot, double value) {
   zero::Unit& unit = *parameter.unit;
   if (value == 0 && !unit.has_state(slot)) return;
-  const auto options = at::dtype(at::kFloat).device(unit.placement().state.device);
+  const auto options = at::dtype(unit.full_precision()).device(unit.placement().state.device);
   const zero::Range owned = parameter.range & unit.owned();
   for (const zero::Range& part : owned.chunks(shards_.context().options().chunk_numel)) {
     unit.state(slot).write(part, at::full({part.size()}, value, options));
@@ -281,11 +281,12 @@ void FusedState::make(const StateChange& change) {
     } else if (value->dim() == 0) {
       fill(parameter, slot, value->item<double>());
     } else {
+      const at::ScalarType dtype = parameter.unit->full_precision();
       at::Tensor flat;
       if (shards_.ranks().rank() == change.from) {
-        flat = parameter.flatten(*value).to(at::kCPU, at::kFloat);
+        flat = parameter.flatten(*value).to(at::kCPU, dtype);
       }
-      shards_.distribute(parameter, change.from, flat, at::kFloat,
+      shards_.distribute(parameter, change.from, flat, dtype,
                          [&](zero::Range part, const at::Tensor& values) {
                            parameter.unit->state(slot).write(part, values);
                          });

@@ -1,7 +1,5 @@
 #include "engine/optim/opaque.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
 #include <unordered_set>
 #include <utility>
@@ -52,69 +50,91 @@ void OpaqueStepper::gather() {
   spreads_ = false;
 }
 
-void OpaqueStepper::step(std::span<const size_t> parameters, float gradient_scale) {
-  const at::Device device = opaque_device(shards_.plan());
-  zero::CollectiveOrder& order = shards_.ranks().order();
-  std::vector<at::Tensor> masters(parameters.size());
-  std::vector<at::Tensor> gradients(parameters.size());
-  const auto each_parameter = [&](const auto& visit) {
-    for (size_t i = 0; i < parameters.size(); ++i) visit(i, shards_.parameters()[parameters[i]]);
-  };
-  int64_t bytes = 0;
-  order.run_collectives("the way to the optimizer", [&] {
-    each_parameter([&](size_t i, const Parameter& parameter) {
-      const int rank = rank_of(parameter.index);
-      masters[i] = shards_.collect_values(parameter, rank, device);
-      gradients[i] = shards_.collect(parameter, rank, device, [&](zero::Range part) {
-        return zero::read_floats(parameter.unit->gradients(), part, device).mul_(gradient_scale);
-      });
-      if (masters[i].defined()) bytes += 2 * static_cast<int64_t>(masters[i].nbytes());
-    });
-  });
-  offload::MemoryTracker& tracker = shards_.context().tracker();
-  tracker.count(MemoryKind::buffers, offload::tier_of(device), bytes);
-  const auto uncount = c10::make_scope_exit(
-      [&] { tracker.count(MemoryKind::buffers, offload::tier_of(device), -bytes); });
-  {
-    const auto restore = c10::make_scope_exit([&] {
-      each_parameter([](size_t /*i*/, const Parameter& parameter) {
-        parameter.tensor.mutable_grad().reset();
-        parameter.move_back();
-      });
-    });
-    each_parameter([&](size_t i, const Parameter& parameter) {
-      if (!masters[i].defined()) return;
-      parameter.tensor.set_data(parameter.shape(masters[i]));
-      parameter.tensor.mutable_grad() = parameter.shape(std::exchange(gradients[i], {}));
-    });
-    if (runs_here()) {
-      timed(shards_.context().options().spans, offload::Lane::compute, "update", "whole tensors", 0,
-            [&] { optimizer_.step(); });
-    }
-    // The optimizer may have given a parameter new memory instead of changing the old.
-    each_parameter([&](size_t i, const Parameter& parameter) {
-      if (masters[i].defined())
-        masters[i] = parameter.flatten(parameter.tensor).to(device, at::kFloat);
-    });
+void OpaqueStepper::step(std::span<const size_t> parameters, double gradient_scale) {
+  Loan loan(*this, parameters, std::vector(shards_.parameters().size(), true), gradient_scale);
+  loan.lend();
+  if (runs_here()) {
+    timed(shards_.context().options().spans, offload::Lane::compute, "update", "whole tensors", 0,
+          [&] { optimizer_.step(); });
   }
+  loan.take_back();
   if (!spreads_) share_options();
-  order.run_collectives("the way back from the optimizer", [&] {
-    std::vector<zero::Unit*> units;
-    std::unordered_set<const zero::Unit*> listed;
-    each_parameter([&](size_t i, const Parameter& parameter) {
-      shards_.distribute_values(parameter, rank_of(parameter.index), masters[i],
-                                at::dtype(at::kFloat).device(device));
-      if (listed.insert(parameter.unit).second) units.push_back(parameter.unit);
-    });
-    for (zero::Unit* unit : units) shards_.all_gather_weights(*unit);
-    shards_.context().finish();
-  });
+  loan.write_back();
 }
 
 void OpaqueStepper::share_options() {
   const std::vector<CommonOptions> options =
       shards_.ranks().order().all_gather("the optimizer's options", common_options(optimizer_))[0];
   if (!runs_here()) set_common_options(optimizer_, options);
+}
+
+Loan::Loan(const OpaqueStepper& stepper, std::span<const size_t> parameters,
+           const std::vector<bool>& used, double gradient_scale)
+    : stepper_(stepper), shards_(stepper.shards_), device_(opaque_device(shards_.plan())) {
+  shards_.ranks().order().run_collectives("the way to the optimizer", [&] {
+    for (const size_t index : parameters) {
+      const Parameter& parameter = *parameters_.emplace_back(&shards_.parameters()[index]);
+      const auto read = [&](zero::Range part) {
+        return zero::read_floats(parameter.unit->gradients(), part, device_).mul_(gradient_scale);
+      };
+      const int rank = stepper.rank_of(index);
+      weights_.push_back(shards_.collect_values(parameter, rank, device_));
+      gradients_.push_back(used[index] ? shards_.collect(parameter, rank, device_, read)
+                                       : at::Tensor());
+      if (!weights_.back().defined()) continue;
+      bytes_ += (used[index] ? 2 : 1) * static_cast<int64_t>(weights_.back().nbytes());
+    }
+  });
+  shards_.context().tracker().count(MemoryKind::buffers, offload::tier_of(device_), bytes_);
+}
+
+Loan::~Loan() {
+  restore_parameters();
+  shards_.context().tracker().count(MemoryKind::buffers, offload::tier_of(device_), -bytes_);
+}
+
+void Loan::lend() {
+  is_lent_ = true;
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    if (!weights_[i].defined()) continue;
+    const Parameter& parameter = *parameters_[i];
+    parameter.tensor.set_data(parameter.shape(weights_[i]));
+    if (!gradients_[i].defined()) continue;
+    parameter.tensor.mutable_grad() = parameter.shape(std::exchange(gradients_[i], {}));
+  }
+}
+
+void Loan::take_back() {
+  // The optimizer may have given a parameter new memory instead of changing the old.
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    if (!weights_[i].defined()) continue;
+    const Parameter& parameter = *parameters_[i];
+    weights_[i] = parameter.flatten(parameter.tensor).to(device_, parameter.unit->full_precision());
+  }
+  restore_parameters();
+}
+
+void Loan::restore_parameters() {
+  if (!std::exchange(is_lent_, false)) return;
+  for (const Parameter* parameter : parameters_) {
+    parameter->tensor.mutable_grad().reset();
+    parameter->move_back();
+  }
+}
+
+void Loan::write_back() {
+  shards_.ranks().order().run_collectives("the way back from the optimizer", [&] {
+    std::vector<zero::Unit*> units;
+    std::unordered_set<const zero::Unit*> listed;
+    for (size_t i = 0; i < parameters_.size(); ++i) {
+      const Parameter& parameter = *parameters_[i];
+      shards_.distribute_values(parameter, stepper_.rank_of(parameter.index), weights_[i],
+                                at::dtype(parameter.unit->full_precision()).device(device_));
+      if (listed.insert(parameter.unit).second) units.push_back(parameter.unit);
+    }
+    for (zero::Unit* unit : units) shards_.all_gather_weights(*unit);
+    shards_.context().finish();
+  });
 }
 
 }  // namespace tessera::optim

@@ -36,11 +36,12 @@ class OpaqueStepper {
   int rank_of(size_t parameter) const { return ranks_.at(parameter); }
 
   /// Inside a collective call.
-  void step(std::span<const size_t> parameters, float gradient_scale);
+  void step(std::span<const size_t> parameters, double gradient_scale);
+  /// Likewise. An optimizer may set its own rate, which only rank 0's has then done.
+  void share_options();
 
  private:
-  /// An optimizer may set its own rate, which only rank 0's has then done.
-  void share_options();
+  friend class Loan;
 
   Optimizer& optimizer_;
   zero::Shards& shards_;
@@ -48,6 +49,37 @@ class OpaqueStepper {
   bool spreads_;
   std::map<size_t, int> ranks_;
   std::vector<int64_t> load_;  ///< Elements, by rank.
+};
+
+/// Whole weights and gradients in full precision, on the ranks that step them.
+class Loan {
+ public:
+  /// Inside a collective call. Only the parameters that are `used` get a gradient.
+  Loan(const OpaqueStepper& stepper, std::span<const size_t> parameters,
+       const std::vector<bool>& used, double gradient_scale);
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  ~Loan();
+
+  /// Makes them the parameters' own values and gradients, until `take_back`.
+  void lend();
+  void take_back();
+  /// Flat, and undefined for those that another rank steps. Not while they are lent.
+  std::vector<at::Tensor>& weights() { return weights_; }
+  /// Inside a collective call, after `take_back`. Gives the weights to the model on all ranks.
+  void write_back();
+
+ private:
+  void restore_parameters();
+
+  const OpaqueStepper& stepper_;
+  zero::Shards& shards_;
+  at::Device device_;
+  std::vector<const zero::Parameter*> parameters_;
+  std::vector<at::Tensor> weights_;
+  std::vector<at::Tensor> gradients_;
+  int64_t bytes_ = 0;
+  bool is_lent_ = false;
 };
 
 }  // namespace tessera::optim

@@ -101,7 +101,8 @@ void OpaqueState::merge(const StateChange& change, SerializedState& contents,
       if (value.dim() != 0 && value.sizes() != sizes) refuse(c10::str("the shape ", sizes));
       const at::TensorOptions options =
           old.defined() ? old.options()
-                        : at::dtype(value.is_floating_point() ? at::kFloat : value.scalar_type())
+                        : at::dtype(value.is_floating_point() ? parameter.unit->full_precision()
+                                                              : value.scalar_type())
                               .device(opaque_device(shards_.plan()));
       const at::Tensor tensor =
           rehearses ? at::empty({}, options).expand(sizes) : at::empty(sizes, options).copy_(value);

@@ -70,7 +70,7 @@ std::vector<StateChange> pool_changes(std::vector<StateChange> changes, zero::Sh
 }
 
 at::Tensor stand_in_tensor(const zero::Parameter& parameter) {
-  return parameter.vacant(at::dtype(at::kFloat),
+  return parameter.vacant(at::dtype(parameter.unit->full_precision()),
                           "The tessera engine keeps the optimizer state of \"" + parameter.name +
                               "\" elsewhere. Call Engine::get_optimizer_state, "
                               "Engine::set_optimizer_state or Engine::save_checkpoint, and leave "

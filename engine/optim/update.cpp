@@ -53,7 +53,7 @@ void Optimizers::update_opaque(const std::vector<bool>& used, double scale) {
   for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
     EngineOptimizer& engine_optimizer = all_[optimizer];
     if (engine_optimizer.opaque() == nullptr || members[optimizer].empty()) continue;
-    const auto factor = static_cast<float>(scale * engine_optimizer.gradient_factor());
+    const double factor = scale * engine_optimizer.gradient_factor();
     engine_optimizer.opaque_state().run([&] {
       engine_optimizer.opaque()->step(members[optimizer], factor);
       for (const size_t index : members[optimizer])
@@ -70,7 +70,7 @@ void Optimizers::update_fused(const std::vector<bool>& used, double scale, zero:
   for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
     EngineOptimizer& engine_optimizer = all_[optimizer];
     if (engine_optimizer.opaque() != nullptr || members[optimizer].empty()) continue;
-    const auto factor = static_cast<float>(scale * engine_optimizer.gradient_factor());
+    const double factor = scale * engine_optimizer.gradient_factor();
     std::vector<kernels::Rule> rules(engine_optimizer.object()->param_groups().size());
     for (size_t group = 0; group < rules.size(); ++group)
       rules[group] = engine_optimizer.rule(group);

@@ -23,19 +23,20 @@ constexpr int64_t kFirstRoomParts = 4;
 /// This share of the host's room is left to buffers and to the program, if anything else has room.
 constexpr int64_t kHostSpareParts = 8;
 /// An opaque optimizer gets a copy of each master and gradient, and is taken to keep two moments.
-constexpr int64_t kOpaqueBytesPerElement = 16;
+constexpr int64_t kOpaqueCopies = 4;
 
-/// `state_buffers` are fp32 arrays beside the masters.
+/// `state_buffers` are arrays beside the masters.
 UnitBytes unit_bytes(const zero::UnitPlan& unit, int64_t numel, bool trains, double state_buffers) {
   const int64_t owned = unit.shards_state ? numel / unit.ranks : numel;
   const auto bytes = [&](at::ScalarType dtype) {
     return owned * static_cast<int64_t>(c10::elementSize(dtype));
   };
-  if (trains && unit.dtype != at::kFloat) ++state_buffers;
+  const at::ScalarType full = offload::full_precision(unit.dtype);
+  if (trains && unit.dtype != full) ++state_buffers;
   return {.weights = unit.shards_weights ? bytes(unit.dtype) : 0,
           // At stage 0 they are all-gathered in place.
           .gradients = trains && unit.shards_state ? bytes(unit.gradient_dtype) : 0,
-          .state = static_cast<int64_t>(state_buffers * static_cast<double>(bytes(at::kFloat)))};
+          .state = static_cast<int64_t>(state_buffers * static_cast<double>(bytes(full)))};
 }
 
 zero::UnitPlacement placement_of(zero::ByPart<MemoryTier> tiers, const zero::UnitPlan& unit,
@@ -146,7 +147,8 @@ void place_at_first(ShardingPlan& sharding, const config::ModelSize& size, int64
   const int64_t ample = (on_cpu ? room.host : room.device) / kFirstRoomParts;
   const bool stays = movable <= ample;
   // That is where an opaque optimizer steps. Any may be one, and run whole on rank 0.
-  if (movable + kOpaqueBytesPerElement * size.trained <= ample) plan.offloaded_state.reset();
+  if (movable + kOpaqueCopies * sharding.offload.widest_element_bytes * size.trained <= ample)
+    plan.offloaded_state.reset();
   if (!stays) {
     room.device = least_on_device(units, room);
     if (on_cpu && room.has_nvme) room.host = 0;
@@ -220,7 +222,8 @@ void AutoPlacement::add_opaque_optimizers(Offer& offer) const {
       const zero::Parameter& parameter = sharded_.parameters()[index];
       if (rank != sharded_.ranks().rank() || !trains(parameter)) continue;
       offer.has_opaque_state |= parameter.updated;
-      offer.opaque_bytes += kOpaqueBytesPerElement * parameter.range.size();
+      offer.opaque_bytes += kOpaqueCopies * sharded_.context().options().widest_element_bytes *
+                            parameter.range.size();
     }
   }
 }

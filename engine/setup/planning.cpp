@@ -70,6 +70,13 @@ void plan_gathering(const config::ZeroSettings& zero, std::span<const zero::Plan
   }
 }
 
+at::ScalarType dtype_of(const ModelTensor& parameter, const config::PrecisionSettings& precision) {
+  if (precision.weights == config::Dtype::fp64) {
+    return offload::full_precision(parameter.tensor.scalar_type());
+  }
+  return parameter.with_statistics ? at::kFloat : scalar_type(precision.weights);
+}
+
 /// `trains` says of each parameter whether it is expected to.
 std::vector<zero::ParameterSpec> specify(const config::Settings& settings, const Model& model,
                                          const std::vector<bool>& trains,
@@ -102,7 +109,7 @@ std::vector<zero::ParameterSpec> specify(const config::Settings& settings, const
     zero::ParameterSpec spec{
         .name = parameter.name(),
         .tensor = parameter.tensor,
-        .dtype = parameter.with_statistics ? at::kFloat : scalar_type(settings.precision.weights),
+        .dtype = dtype_of(parameter, settings.precision),
         .frozen = place ? !groups_that_train.contains(place->group) : !trains[index],
         .persistent = place ? groups_persist[place->group] : persists(parameter.tensor.numel()),
         .keep_storage = model.has_own_storage(index) && !deferred::is_deferred(parameter.tensor),
@@ -121,7 +128,9 @@ zero::Plan make_plan(const config::Settings& settings, at::Device device,
   const config::ZeroSettings& zero = settings.zero;
   zero::Plan plan{.stage = zero.stage,
                   .device = device,
-                  .accumulation = scalar_type(settings.precision.accumulation),
+                  .accumulation = settings.precision.weights == config::Dtype::fp64
+                                      ? at::kFloat
+                                      : scalar_type(settings.precision.accumulation),
                   .offloaded_state = placement_of(zero.offload_optimizer, zero.aio),
                   .offload_ratio = zero.offload_optimizer.ratio,
                   .offloaded_weights = placement_of(zero.offload_param, zero.aio),
@@ -171,6 +180,8 @@ offload::OffloadOptions offload_options(const config::Settings& settings, const 
   }
   const int64_t chunk = capped(std::min(kLargestChunk, plan.unit_numel),
                                {zero.sub_group_size, zero.offload_param.buffer_size});
+  if (settings.precision.weights == config::Dtype::fp64)
+    options.widest_element_bytes = sizeof(double);
   options.chunk_numel = std::max(kChunkStep, chunk / kChunkStep * kChunkStep);
   return options;
 }
@@ -185,8 +196,26 @@ int default_threads(const zero::Plan& plan, const zero::Ranks& ranks) {
 }  // namespace
 
 at::ScalarType scalar_type(config::Dtype dtype) {
+  if (dtype == config::Dtype::fp64) return at::kDouble;
   if (dtype == config::Dtype::fp32) return at::kFloat;
   return dtype == config::Dtype::bf16 ? at::kBFloat16 : at::kHalf;
+}
+
+void adopt_fp64(const Model& model, config::PrecisionSettings& precision, const LogSink& log) {
+  using config::Dtype;
+  const ModelTensor* wide = model.first_fp64_parameter();
+  if (wide == nullptr) return;
+  if (precision.weights != Dtype::fp32) {
+    throw UsageError("the parameter \"" + wide->name() + "\" is Double, and the config asks for " +
+                     "16-bit weights; turn off bf16.enabled and fp16.enabled to train in fp64, " +
+                     "or convert the model to Float");
+  }
+  if (precision.accumulation != Dtype::fp32 || precision.communication || precision.buffers) {
+    log(LogLevel::notice,
+        "the model has fp64 parameters, so data_types and communication_data_type have no effect");
+  }
+  precision.weights = precision.accumulation = Dtype::fp64;
+  precision.communication = precision.buffers = std::nullopt;
 }
 
 ShardingPlan plan_sharding(const config::Settings& settings, const Model& model,

@@ -13,6 +13,10 @@ namespace tessera {
 
 at::ScalarType scalar_type(config::Dtype dtype);
 
+/// A model with an fp64 parameter trains in the dtypes that it has. Throws `UsageError` if the
+/// config asks for 16 bits.
+void adopt_fp64(const Model& model, config::PrecisionSettings& precision, const LogSink& log);
+
 struct ShardingPlan {
   zero::Plan plan;
   std::vector<zero::ParameterSpec> parameters;

@@ -90,10 +90,10 @@ void Accumulator::begin_backward(std::span<const BatchWeight> weights) {
   if (window_.unit == 0 && sum > 0) {
     window_.unit = std::exp2(std::ceil(std::log2(sum * static_cast<double>(batch_.accumulation))));
   }
-  std::vector<float> factors;
+  std::vector<double> factors;
   factors.reserve(weights.size());
   for (const BatchWeight& weight : weights) {
-    factors.push_back(weight.factor > 0 ? static_cast<float>(weight.factor / window_.unit) : 0);
+    factors.push_back(weight.factor > 0 ? weight.factor / window_.unit : 0);
   }
   sharded_.reducer().begin({.factors = std::move(factors),
                             .no_sync = window_.no_sync,
@@ -102,7 +102,7 @@ void Accumulator::begin_backward(std::span<const BatchWeight> weights) {
 }
 
 void Accumulator::end_backward(const at::Tensor& loss, const BatchWeight& own) {
-  if (keeps_losses_ && own.factor > 0) {
+  if ((keeps_losses_ || keeps_losses_anyway_) && own.factor > 0) {
     window_.losses.emplace_back(loss, own.factor);
     window_.loss_weight += own.counted;
   }
@@ -121,6 +121,10 @@ LossSum Accumulator::loss() const {
   for (const auto& [loss, factor] : window_.losses)
     sum.weighted += factor * loss.get().item<double>();
   return sum;
+}
+
+double Accumulator::mean_of(const LossSum& all) const {
+  return all.weight > 0 ? all.weighted / all.weight * (batch_.sum_over_ranks ? ranks_ : 1) : NAN;
 }
 
 std::optional<double> Accumulator::mean_factor() const {

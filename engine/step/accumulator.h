@@ -55,6 +55,9 @@ class Accumulator final : public checkpoints::Checkpointable {
   std::optional<double> mean_factor() const;
   /// This rank's. It waits for the device if it has to.
   LossSum loss() const;
+  /// The loss whose gradient the update uses, from the sum over all ranks.
+  double mean_of(const LossSum& all) const;
+  void keep_losses_anyway(bool keep) { keeps_losses_anyway_ = keep; }
 
   BatchWeight weigh(std::optional<double> given) const;
   /// Whether the window's gradients are held until its end, as under DDP's no_sync.
@@ -105,6 +108,7 @@ class Accumulator final : public checkpoints::Checkpointable {
   const GradScaler& scaler_;
   int ranks_;
   bool keeps_losses_;
+  bool keeps_losses_anyway_ = false;
   std::optional<bool> forced_;
   Window window_;
 };

@@ -71,7 +71,9 @@ void Backward::run_autograd(const at::Tensor& loss, bool retain_graph) {
   const double scale = scaler_.scale();
   const offload::CpuCachingAllocator::Pass cached(sharded_.cpu_allocator());
   const at::AutoGradMode with_grad(true);
-  sharded_.backward(scale == 1 ? loss : loss.to(at::kFloat) * scale, retain_graph);
+  sharded_.backward(
+      scale == 1 ? loss : loss.to(offload::full_precision(loss.scalar_type())) * scale,
+      retain_graph);
 }
 
 }  // namespace tessera

@@ -109,7 +109,7 @@ void Accumulator::plan_window(LoadPlan& plan, const Reader& reader) {
       used[parameter->index] = gradient_of(parameter) != nullptr;
       plan.stream(*parameter, gradient_of(parameter),
                   [&unit, rescale](offload::Range part, const at::Tensor& values) {
-                    const at::Tensor scaled = values.to(at::kFloat) / rescale;
+                    const at::Tensor scaled = values.to(unit.full_precision()) / rescale;
                     unit.gradients().write(part, scaled.to(unit.gradients().dtype()));
                   });
     }

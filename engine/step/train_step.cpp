@@ -4,37 +4,12 @@
 #include <optional>
 #include <utility>
 
+#include "engine/optim/closure_update.h"
+#include "engine/step/step_messages.h"
 #include "tessera/error.h"
 #include "zero/weight_edits.h"
 
 namespace tessera {
-
-/// All that a rank has to tell the others at a boundary, so that one exchange is enough. See Note
-/// [Control exchanges of a step].
-struct TrainStep::RankSummary {
-  static auto fields(auto& self) {
-    return std::tie(self.optimizers, self.weights_digest, self.statistics, self.gradients,
-                    self.norms, self.loss, self.save_has_ended);
-  }
-
-  optim::OptimizersDigest optimizers;
-  uint32_t weights_digest = 0;
-  std::vector<int64_t> statistics;
-  zero::GradientUsage gradients;
-  optim::SquaredNorms norms;
-  LossSum loss;
-  bool save_has_ended = false;
-};
-
-/// The same on every rank.
-struct TrainStep::StepOutcome {
-  bool applied = false;
-  std::vector<bool> used = {};      ///< By parameter: it is in an optimizer, and has a gradient.
-  std::vector<int32_t> order = {};  ///< Of the units' updates.
-  double grad_scale = 0;            ///< Turns the summed gradients into their unscaled mean.
-  std::optional<std::string> overflow = {};  ///< A parameter whose gradient is not finite.
-  LossSum loss = {};
-};
 
 TrainStep::TrainStep(const Parts& parts, LogSink log, Callbacks callbacks)
     : parts_(parts), log_(std::move(log)), callbacks_(std::move(callbacks)) {}
@@ -46,7 +21,7 @@ StepResult TrainStep::run() {
     accumulator.reset();
     return StepResult::accumulating;
   }
-  if (!accumulator.at_boundary()) {
+  if (in_closure_ || !accumulator.at_boundary()) {
     parts_.calls.require_intact("Engine::step");
     require_backward();
     parts_.sharded.hooks().clear_placeholders();
@@ -54,16 +29,18 @@ StepResult TrainStep::run() {
     counters_.last_applied = false;
     return StepResult::accumulating;
   }
-  return run_boundary();
+  return run_boundary().applied ? StepResult::applied : StepResult::skipped;
 }
 
-StepResult TrainStep::run_boundary() {
+TrainStep::StepOutcome TrainStep::run_boundary() {
   StepOutcome outcome;
   const auto before_the_exchange = [&] {
     reduce();
+    optim::closure_taker(parts_.optimizers, /*has_closure=*/false);
     return summarize(norm());
   };
   const auto after_the_exchange = [&](const std::vector<RankSummary>& all) {
+    require_agreement(all);
     outcome = decide(all);
     update(outcome);
   };
@@ -72,7 +49,7 @@ StepResult TrainStep::run_boundary() {
     parts_.calls.enter(EngineState::ready);
   });
   publish(outcome);
-  return outcome.applied ? StepResult::applied : StepResult::skipped;
+  return outcome;
 }
 
 // Backward has started a reduce-scatter for each unit as its gradients came.
@@ -89,7 +66,6 @@ std::function<optim::SquaredNorms()> TrainStep::norm() {
 }
 
 TrainStep::StepOutcome TrainStep::decide(const std::vector<RankSummary>& all) {
-  require_agreement(all);
   const std::vector<zero::GradientUsage> usage = zero::of_each(all, &RankSummary::gradients);
   std::vector<optim::SquaredNorms> norms = zero::of_each(all, &RankSummary::norms);
   // Gradients are still held only where the window has ended before its time, or its last
@@ -120,6 +96,10 @@ void TrainStep::update(const StepOutcome& outcome) {
   if (outcome.applied) callbacks_.before_update(outcome.order);
   parts_.calls.enter(EngineState::updating);
   if (outcome.applied) parts_.optimizers.update_opaque(outcome.used, outcome.grad_scale);
+  update_fused(outcome);
+}
+
+void TrainStep::update_fused(const StepOutcome& outcome) {
   parts_.sharded.order().run_agreed("the update", [&] {
     parts_.model.statistics().average(parts_.sharded.ranks(), parts_.accumulator.contributed());
     if (!outcome.applied) return;

@@ -45,6 +45,8 @@ class TrainStep final : public checkpoints::Checkpointable {
 
   /// Collective at a boundary.
   StepResult run();
+  /// Collective. Returns the loss before the update. See Note [Closures].
+  double run(const std::function<void()>& closure);
 
   const StepCounters& counters() const { return counters_; }
   int64_t applied_updates() const { return counters_.global_steps - parts_.scaler.skipped_steps(); }
@@ -57,11 +59,16 @@ class TrainStep final : public checkpoints::Checkpointable {
   struct RankSummary;
   struct StepOutcome;
 
-  StepResult run_boundary();
+  StepOutcome run_boundary();
+  void run_window(const std::function<void()>& closure);
+  StepOutcome evaluate(bool is_first);
+  void update_with(optim::EngineOptimizer& taker, const std::function<void()>& closure,
+                   StepOutcome& outcome);
   void reduce();
   std::function<optim::SquaredNorms()> norm();
   StepOutcome decide(const std::vector<RankSummary>& all);
   void update(const StepOutcome& outcome);
+  void update_fused(const StepOutcome& outcome);
   void publish(const StepOutcome& outcome);
 
   zero::Call boundary_call() const;
@@ -75,6 +82,7 @@ class TrainStep final : public checkpoints::Checkpointable {
   LogSink log_;
   Callbacks callbacks_;
   StepCounters counters_;
+  bool in_closure_ = false;
 };
 
 }  // namespace tessera

@@ -123,10 +123,11 @@ struct Stateful {
 };
 
 /// Streams the weights and buffers of a checkpoint into one safetensors file, with the weights in
-/// `dtype`. `checkpoint` is a tag's folder, or the folder above it for its latest. Returns the
-/// names of the parameters that were left out of the checkpoint.
+/// `dtype`: by default fp32, or fp64 for those that trained in it. `checkpoint` is a tag's folder,
+/// or the folder above it for its latest. Returns the names of the parameters that were left out of
+/// the checkpoint.
 TESSERA_API std::vector<std::string> export_weights(const std::filesystem::path& checkpoint,
                                                     const std::filesystem::path& output,
-                                                    at::ScalarType dtype = at::kFloat);
+                                                    std::optional<at::ScalarType> dtype = {});
 
 }  // namespace tessera

@@ -112,13 +112,14 @@ class TESSERA_API Engine {
  public:
   /// Collective. Moves and casts the model in place, and gives it rank 0's weights and buffers.
   ///
+  /// If a parameter is fp64, nothing is cast but 16-bit parameters, to fp32, and `dtype` is Double.
   /// Master weights start from the weights as rounded to 16 bits. Two trainable tensors over the
   /// same memory, as `set_data` makes them, are refused. If the model later gains or replaces a
   /// parameter, the next update, save or load is refused.
   ///
   /// The ranks' configs may differ only in `nvme_path`, `tessera.trace` and the monitors' folders.
-  /// If a parameter's dtype differs between ranks, there is a warning; for a buffer, it is an
-  /// error. The memory check counts cgroup limits and all ranks on the machine.
+  /// If a parameter's dtype differs between ranks, there is a warning; for fp64 or a buffer, it is
+  /// an error. The memory check counts cgroup limits and all ranks on the machine.
   ///
   /// After an exception, the model and your optimizers are still usable. If a factory or the ranks'
   /// hyperparameters were refused, the model has already been moved and cast, and at stage 3 a
@@ -178,8 +179,20 @@ class TESSERA_API Engine {
   /// With `tessera.overlap_update`, an offloaded update goes on after it has returned. Operators
   /// and the engine's calls wait for what they need of it, and throw if it has failed.
   StepResult step();
-  /// Waits until such an update has ended, and throws if it failed. Below stage 3, call it before
-  /// you use a weight through its pointer or on another thread, or call NCCL yourself.
+  /// Collective. One update by an optimizer that evaluates the loss itself, such as LBFGS. Returns
+  /// the mean loss of all ranks before the update.
+  ///
+  /// `closure` runs `forward` and `backward` for a whole window, and every rank runs it equally
+  /// often. A `step()` inside it only ends a micro-batch. The engine zeroes the gradients before
+  /// each run, and gives the optimizer the mean of the losses that `backward` got, with its
+  /// gradient.
+  ///
+  /// The optimizer gets a closure if it is the engine's only one, and rank 0 runs it whole. With
+  /// any other, `closure` runs once. If the optimizer ends at weights that are not finite, the
+  /// update is skipped and its state is reset.
+  double step(const std::function<void()>& closure);
+  /// Waits until an overlapped update has ended, and throws if it failed. Below stage 3, call it
+  /// before you use a weight through its pointer or on another thread, or call NCCL yourself.
   void wait_for_update();
 
   /// Drops the gradients of the open accumulation window, and starts it afresh. Every rank must.
@@ -225,9 +238,10 @@ class TESSERA_API Engine {
   void unfreeze(const std::vector<std::string>& patterns);
   std::vector<ParameterInfo> parameter_table() const;
 
-  /// Collective. Full fp32 weights, and rank 0's buffers, on the host under the model's names.
+  /// Collective. Whole weights in fp32 or fp64, and rank 0's buffers, on the host under the model's
+  /// names.
   StateDict state_dict(const StateDictOptions& options = {});
-  /// Collective. One parameter's full fp32 value, on the host.
+  /// Collective. One parameter's whole value in fp32 or fp64, on the host.
   at::Tensor get_parameter(const std::string& name);
   /// Collective. Sets a parameter, and its master, to rank 0's `value`.
   void set_parameter(const std::string& name, const at::Tensor& value);

@@ -22,7 +22,7 @@ class ReduceLROnPlateauScheduler;
 namespace tessera {
 
 /// Builds an optimizer over `groups`, which carry no options yet. While it runs, the parameters
-/// are fp32 tensors on the device where the optimizer will step.
+/// are fp32 or fp64 tensors on the device where the optimizer will step.
 /// They hold rank 0's values. State that a constructor builds keeps its device and dtype.
 using OptimizerFactory = std::function<std::shared_ptr<torch::optim::Optimizer>(
     const std::vector<torch::optim::OptimizerParamGroup>& groups)>;

@@ -45,7 +45,8 @@ class Task {
 
   /// Takes a LibTorch dataset that has a size. Where its examples are tensors, `score` gets them
   /// stacked, as (data, target) or as one `Example`: on the engine's device, with floating-point
-  /// data in its dtype and floating-point targets in fp32. A batch of another type comes as it is.
+  /// data in its dtype and floating-point targets in fp32, or in fp64 for such a model. A batch of
+  /// another type comes as it is.
   ///
   /// Targets stay in fp32 because bf16 would move one near 1000 by up to 2. Under a `Trainer`,
   /// LibTorch's losses take a 16-bit output with an fp32 target and return fp32. Cast a target that
@@ -91,7 +92,8 @@ class Task {
     };
     if constexpr (requires { cast(batch.data, {}), cast(batch.target, {}); }) {
       // Not an input of `forward`, which may round those to 16 bits.
-      at::Tensor target = engine.to_device(cast(batch.target, at::kFloat));
+      at::Tensor target =
+          engine.to_device(cast(batch.target, c10::promoteTypes(engine.dtype(), at::kFloat)));
       const auto call = [&](const at::Tensor& data) {
         if constexpr (std::is_invocable_v<Fn&, at::Tensor&, at::Tensor&>) {
           return fn(batch.data = data, batch.target = target);

@@ -15,14 +15,16 @@ int train(const Arguments& arguments) {
   int ranks = 0;
   Options options(
       "Usage: tessera train --data FILE --steps N|--epochs N --output DIR [OPTION...]\n\n"
-      "Trains a GPT from scratch, or fine-tunes a Hugging Face model.");
+      "Trains a GPT from scratch, or fine-tunes a Hugging Face model or an export.");
   auto add = options.add();
   add("data", po::value(&request.data)->required()->value_name("FILE"),
       "a token file, or for the built-in GPT also text");
   add("eval-data", po::value(&request.eval_data)->value_name("FILE"), "the same, to evaluate on");
   add("model", po::value(&request.model)->value_name("MODEL"),
-      "a Hugging Face folder, or a GPT's shape; by default "
+      "a Hugging Face folder, a .pt2 file, or a GPT's shape; by default "
       "gpt:layers=4,width=128,heads=4,vocab=256");
+  add("eval-model", po::value(&request.eval_model)->value_name("FILE"),
+      "a second .pt2 file of the model, exported in evaluation mode");
   add("seq-len", defaulted(request.seq_len, "N"), "tokens per sequence");
   add("ranks", po::value(&ranks)->value_name("N"),
       "processes to start on this machine; by default one, or those of the launcher");

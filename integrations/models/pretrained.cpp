@@ -90,8 +90,7 @@ std::shared_ptr<LanguageModel> from_pretrained(const std::filesystem::path& fold
     const auto read = [weights = opened.weights, name = opened.stored_names.at(item.key())] {
       return models::read_weight(*weights, name);
     };
-    item.value().set_data(options.deferred ? deferred::sourced(item.value().sizes(), read)
-                                           : read());
+    item.value().set_data(options.deferred ? deferred::sourced(item.value(), read) : read());
   }
   models::add_adapters(model, options);
   return model;

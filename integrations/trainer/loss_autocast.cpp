@@ -46,7 +46,7 @@ struct LossKernels {
 }  // namespace
 
 LossAutocast::LossAutocast(at::ScalarType model_dtype) {
-  if (model_dtype == at::kFloat) return;
+  if (c10::elementSize(model_dtype) > 2) return;
   // Never destroyed: the dispatcher may go first at exit.
   [[maybe_unused]] static const auto* const kernels = new LossKernels;
   c10::impl::tls_set_dispatch_key_included(kLossKey, true);

@@ -9,4 +9,6 @@ endforeach()
 if(TARGET cuda_mock)
   add_dependencies(bench_mock_offload cuda_mock)
 endif()
+tessera_target(timed_export PROGRAM PCH torch SOURCES exported/timed_export.cpp
+               LINK tessera_exported tessera_bench tessera_launch LibTorch::all)
 add_subdirectory(peers)

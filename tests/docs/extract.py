@@ -1,9 +1,10 @@
 """Joins the manual's cpp blocks into one source, whose errors name the page and the line.
 
-Usage: extract.py OUTPUT
+Usage: extract.py OUTPUT PAGE [--fragments]
 
-The block that has a `main` stands as it is, and makes the source a program. Any other is a
-*fragment*: the body of a function that is never called, and that may use what prelude.h declares.
+The block of that page that has a `main` stands as it is, and makes the source a program. A block
+without one, on any page, is a *fragment*: the body of a function that is never called, and that
+may use what prelude.h declares.
 """
 
 import json
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from manual import blocks_in, read_manual
 
+PAGES_WITH_PROGRAMS = {"getting-started.md", "exported.md"}
 PRELUDE = '#include "tests/docs/prelude.h"\n'
 # A fragment may declare one of the prelude's names anew, and leave a result to the reader.
 LENIENCE = "".join(
@@ -31,11 +33,13 @@ def is_include(line):
     return line.startswith("#include")
 
 
-def source_of(blocks):
+def source_of(blocks, page, with_fragments):
     programs = [block for block in blocks if "int main(" in block.text]
-    fragments = [block for block in blocks if block not in programs]
+    fragments = [block for block in blocks if with_fragments and block not in programs]
+    if others := {block.page.name for block in programs} - PAGES_WITH_PROGRAMS:
+        sys.exit(f"nothing builds the program of {others}")
     # The program comes first, so that it can lean on nothing.
-    parts = [*map(located, programs), PRELUDE, LENIENCE]
+    parts = [*(located(block) for block in programs if block.page.name == page), PRELUDE, LENIENCE]
     for number, block in enumerate(fragments):
         parts += [
             located(block, is_include),
@@ -48,6 +52,6 @@ def source_of(blocks):
 
 if __name__ == "__main__":
     output = Path(sys.argv[1])
-    source = source_of(blocks_in("cpp", read_manual()))
+    source = source_of(blocks_in("cpp", read_manual()), sys.argv[2], "--fragments" in sys.argv)
     if not output.exists() or output.read_text(encoding="utf-8") != source:  # Spares a compile.
         output.write_text(source, encoding="utf-8")

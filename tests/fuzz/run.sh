@@ -51,10 +51,11 @@ failed=()
 for target in "${targets[@]}"; do
   log=$out/$target.log
   mkdir -p "$out/corpus/$target"
+  longest=$(($(stat -c %s "$here/seeds/$target"/* | sort -n | tail -n 1) + 4096))
   dictionary_of "$target" >"$out/$target.dict"
   echo "fuzz: $target for $seconds s; the log is $log" >&2
   if TMPDIR=$scratch "${fixed[@]}" "$out/bin/$target" \
-    -max_total_time="$seconds" -timeout=10 -max_len=4096 -dict="$out/$target.dict" \
+    -max_total_time="$seconds" -timeout=10 -max_len="$longest" -dict="$out/$target.dict" \
     -artifact_prefix="$out/$target-" "$out/corpus/$target" "$here/seeds/$target" 2>"$log"; then
     echo "$target: $(grep '^Done' "$log"), no fault"
   else

@@ -50,6 +50,7 @@ TEST(MutatedSeeds, OfSafetensorsBreakNoPromise) { exercise("safetensors", safete
 TEST(MutatedSeeds, OfAManifestBreakNoPromise) { exercise("manifest", manifest_target); }
 TEST(MutatedSeeds, OfTokensBreakNoPromise) { exercise("tokens", tokens_target); }
 TEST(MutatedSeeds, OfAModelBreakNoPromise) { exercise("model", model_target); }
+TEST(MutatedSeeds, OfAnExportBreakNoPromise) { exercise("exported", exported_target); }
 
 }  // namespace
 }  // namespace tessera::fuzz

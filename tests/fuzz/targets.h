@@ -17,5 +17,7 @@ bool manifest_target(std::string_view input);
 bool tokens_target(std::string_view input);
 /// A model's config.json, then a line "--" and an index of its weights.
 bool model_target(std::string_view input);
+/// The JSON of a .pt2 file's program, then a line "--" and that of its weights.
+bool exported_target(std::string_view input);
 
 }  // namespace tessera::fuzz

@@ -13,6 +13,7 @@ echo "It is whole, and leans on neither the checkout nor the packages that built
 says "LibTorch 2." cat "$prefix/README.txt"
 succeeds python3 -m json.tool "$prefix/share/tessera/config.schema.json"
 says "--model" "$prefix/bin/tessera-make-tokens" --help
+succeeds test -x "$prefix/bin/tessera-export-model"
 succeeds test -f "$prefix/share/doc/tessera/docs/install.md"
 private='boost|nlohmann|hwy|gloo|engine|zero|offload|kernels|integrations'
 refuses "" grep -rE "#include .($private)/" "$prefix/include"

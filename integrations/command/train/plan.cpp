@@ -1,10 +1,12 @@
 #include "integrations/command/train/plan.h"
 
+#include <array>
 #include <filesystem>
 #include <utility>
 
 #include "engine/config/resolve.h"
 #include "engine/monitor/trial.h"
+#include "integrations/command/train/exported_language_model.h"
 #include "integrations/models/folder.h"
 #include "integrations/trainer/resolve_arguments.h"
 #include "integrations/trainer/run_folder.h"
@@ -19,8 +21,37 @@ constexpr const char* kOverlapKey = "tessera.overlap_update";
 
 bool is_built_in(const std::string& model) { return model == "gpt" || model.starts_with("gpt:"); }
 
-CorpusNeeds needs_of(const Request& request, const std::optional<models::GptSpec>& gpt) {
+std::optional<ExportSummary> pt2_of(const Request& request) {
+  if (!std::filesystem::path(request.model).filename().string().ends_with(".pt2")) {
+    if (request.eval_model.empty()) return {};
+    throw UsageError("--eval-model is the second export of a .pt2 file; give such a --model");
+  }
+  if (request.no_dropout) {
+    throw UsageError(
+        "--no-dropout cannot change a .pt2 file; export the model without dropout, as "
+        "tools/export_model.py does with --no-dropout");
+  }
+  if (request.seq_len < 1) throw UsageError("--seq-len must be 1 or more");
+  return summarize_export(request.model);
+}
+
+void require_batch_fits(const Request& request, const ExportSummary& pt2, int64_t micro_batch) try {
+  const std::array sizes = {micro_batch, request.seq_len};
+  const std::array strides = {request.seq_len, int64_t{1}};
+  pt2.input_rules.check(std::array{exported::InputShape{sizes, strides}});
+} catch (const UsageError& error) {
+  throw UsageError("the micro-batch and --seq-len do not suit " + request.model + ": " +
+                   error.what());
+}
+
+CorpusNeeds needs_of(const Request& request, const std::optional<models::GptSpec>& gpt,
+                     const std::optional<ExportSummary>& pt2) {
   if (gpt) return {.length = request.seq_len, .vocab = gpt->vocab};
+  if (pt2) {
+    return {.length = request.seq_len,
+            .vocab = pt2->vocab,
+            .tokenizer = pt2->vocab > kByteValues ? "and the folder of the model's tokenizer" : ""};
+  }
   const models::FolderSummary folder = models::summarize_folder(request.model);
   if (request.seq_len < 1 || request.seq_len > folder.positions) {
     throw UsageError("--seq-len is " + std::to_string(request.seq_len) +
@@ -60,7 +91,8 @@ Plan make_plan(const Request& request, int ranks) {
   arguments.config.fill_auto(kOverlapKey, true);
   std::optional<models::GptSpec> gpt;
   if (is_built_in(request.model)) gpt = models::GptSpec::parse(request.model, request.seq_len);
-  const CorpusNeeds needs = needs_of(request, gpt);
+  const std::optional<ExportSummary> pt2 = pt2_of(request);
+  const CorpusNeeds needs = needs_of(request, gpt, pt2);
   std::optional<trainer::RunFolder> folder;
   if (!in_trial()) folder.emplace(arguments.output, arguments.resume);
   const bool resumes = folder && folder->resumes();
@@ -90,9 +122,11 @@ Plan make_plan(const Request& request, int ranks) {
       trainer::resolve_arguments(arguments, draws ? kEndless : data.sequences(), ranks);
   if (!resolved.config.contains("optimizer.type")) resolved.supply_optimizer();
   config::Settings settings = config::resolve(resolved.config, {.world_size = ranks}).settings;
+  if (pt2) require_batch_fits(request, *pt2, settings.batch.micro);
   return {.arguments = std::move(arguments),
           .settings = std::move(settings),
           .gpt = gpt,
+          .pt2 = pt2,
           .data = data,
           .eval_data = std::move(eval_data),
           .draws = draws,

@@ -4,9 +4,11 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "engine/config/settings.h"
 #include "integrations/command/train/corpus.h"
+#include "integrations/exported/program/input_rules.h"
 #include "integrations/models/gpt_spec.h"
 #include "tessera/trainer_arguments.h"
 
@@ -14,6 +16,7 @@ namespace tessera::training {
 
 /// The size of data that has no epochs.
 inline constexpr size_t kEndless = size_t{1} << 52;
+inline constexpr int64_t kByteValues = 256;
 
 /// What the user asked of `tessera train`.
 struct Request {
@@ -21,6 +24,7 @@ struct Request {
   std::string data;
   std::string eval_data;
   std::string model = "gpt";
+  std::string eval_model;
   int64_t seq_len = 128;
   int64_t sample_bytes = 0;
   bool no_dropout = false;
@@ -28,11 +32,20 @@ struct Request {
   int64_t timeout_seconds = 600;
 };
 
+/// What `tessera train` has to know of a .pt2 file before it loads the weights.
+struct ExportSummary {
+  int64_t vocab = 0;
+  std::vector<std::string> blocks;  ///< The outermost modules whose own names are numbers.
+  exported::InputRules input_rules;
+};
+
 /// A request, checked and completed.
 struct Plan {
   TrainerArguments arguments;
   config::Settings settings;
-  std::optional<models::GptSpec> gpt;  ///< Unless the model is a folder.
+  // Without either, the model is a folder.
+  std::optional<models::GptSpec> gpt;
+  std::optional<ExportSummary> pt2;
   Corpus data;
   std::optional<Corpus> eval_data;
   /// Each step draws its sequences from anywhere in the text, and there are no epochs.

@@ -13,6 +13,7 @@
 #include "engine/monitor/trial.h"
 #include "engine/world/devices.h"
 #include "integrations/command/train/console.h"
+#include "integrations/command/train/exported_language_model.h"
 #include "integrations/models/gpt.h"
 #include "integrations/trainer/determinism.h"
 #include "integrations/trainer/run_folder.h"
@@ -26,19 +27,30 @@ namespace tessera::training {
 namespace {
 
 constexpr double kSampleTemperature = 0.8;
-constexpr int64_t kByteValues = 256;
 
 std::atomic<Trainer*> stopped_by_sigterm = nullptr;
 
-std::shared_ptr<LanguageModel> build_model(const Request& request, const Plan& plan) {
+struct Model {
+  std::shared_ptr<LanguageModel> language;
+  ModulePtr weights = language;
+};
+
+Model build_model(const Request& request, const Plan& plan) {
   std::optional<CheckpointOptions> recompute;
   if (plan.settings.activation_checkpointing) {
     recompute = CheckpointOptions{.inputs_on_host = plan.settings.checkpoint_on_host};
   }
-  if (!plan.gpt) {
-    return from_pretrained(request.model, {.recompute = recompute, .dropout = !request.no_dropout});
+  if (plan.pt2) {
+    ExportedOptions options{.evaluation = request.eval_model};
+    if (recompute) options.recompute = plan.pt2->blocks, options.recompute_options = *recompute;
+    const std::shared_ptr<ExportedModel> loaded = load_exported(request.model, options);
+    return {std::make_shared<ExportedLanguageModel>(loaded, plan.pt2->vocab, request.seq_len),
+            loaded};
   }
-  return build_deferred([&] { return std::make_shared<models::Gpt>(*plan.gpt, recompute); });
+  if (plan.gpt) {
+    return {build_deferred([&] { return std::make_shared<models::Gpt>(*plan.gpt, recompute); })};
+  }
+  return {from_pretrained(request.model, {.recompute = recompute, .dropout = !request.no_dropout})};
 }
 
 /// Saves what a checkpoint's shapes do not tell, and compares a resumed run with it.
@@ -116,7 +128,12 @@ class Exporter : public TrainerCallback {
   explicit Exporter(const Request& request) : request_(request) {}
 
   void write(Engine& engine) {
-    if (written_step_ != engine.global_steps()) save_pretrained(engine, model_folder(request_));
+    if (written_step_ == engine.global_steps()) return;
+    if (std::dynamic_pointer_cast<ExportedModel>(engine.module())) {
+      engine.save_16bit_model(model_folder(request_));
+    } else {
+      save_pretrained(engine, model_folder(request_));
+    }
     written_step_ = engine.global_steps();
   }
 
@@ -180,7 +197,7 @@ class Run {
       : request_(request),
         plan_(make_plan(request, world.size())),
         model_(build_model(request, plan_)),
-        trainer_(model_, plan_.arguments, options(world)) {}
+        trainer_(model_.weights, plan_.arguments, options(world)) {}
 
   /// False if SIGTERM has ended it early. One that comes after the last step lets the export
   /// finish, since there may be no checkpoint.
@@ -209,7 +226,7 @@ class Run {
     for (int64_t i = 0; i < count; ++i) {
       context = context.slice(1, -request_.seq_len);
       const at::Tensor logits = engine().forward(
-          [&](const at::Tensor& tokens) { return model_->forward(tokens); }, context);
+          [&](const at::Tensor& tokens) { return model_.language->forward(tokens); }, context);
       const at::Tensor scores = logits[0][-1].slice(0, 0, kByteValues).to(at::kCPU, at::kFloat);
       // The Gumbel-max trick, which unlike multinomial survives a model that has diverged.
       const at::Tensor noise = -torch::empty_like(scores).exponential_().log();
@@ -259,13 +276,13 @@ class Run {
 
   Score score(const Rows& rows) {
     const auto& [inputs, targets] = rows;
-    return {.loss = model_->loss(engine().to_device(inputs), engine().to_device(targets)),
+    return {.loss = model_.language->loss(engine().to_device(inputs), engine().to_device(targets)),
             .weight = targets.ne(kIgnoredTarget).sum().item<double>()};
   }
 
   const Request& request_;
   Plan plan_;
-  std::shared_ptr<LanguageModel> model_;
+  Model model_;
   std::shared_ptr<Exporter> exporter_ = std::make_shared<Exporter>(request_);
   Trainer trainer_;
 };

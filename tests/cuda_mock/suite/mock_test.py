@@ -22,12 +22,12 @@ COUNTS = HERE / "counts.txt"
 USUAL = r"(tessera: (notice|optimizer).*\n)*"
 
 
-def train(folder, *flags):
+def train(folder, *flags, model="gpt:layers=1,width=64,heads=2"):
     (folder / "text").write_text("a line of text to learn from\n" * 100)
     return [
         *("tessera", "train", "--config", EXAMPLES / "zero2_offload.json"),
         *("--data", folder / "text", "--output", folder / "run", "--seq-len", 16),
-        *("--model", "gpt:layers=1,width=64,heads=2"),
+        *("--model", model),
         *("--set", "scheduler.params.warmup_num_steps=2", *flags),
     ]
 
@@ -53,6 +53,13 @@ def collectives_in(cost):
 
 def waits_in(cost):
     return sum(count for name, count in cost.items() if name.startswith("sync."))
+
+
+def cost_of_fourth_step(outcome):
+    """Of five, with MOCK_MARK="SumSquares"."""
+    marks = [report for report in outcome.reports if report["when"] == "mark"]
+    marks = marks[:: len(marks) // 5]
+    return +Counter({k: v - marks[3].get(k, 0) for k, v in marks[4].items() if "." in k})
 
 
 class Modes(MockTest):
@@ -137,12 +144,27 @@ class Programs(MockTest):
             command = train(self.new_folder(), *flags, "--accumulation-steps", accumulation)
             for outcome in self.run_command(command, 2, MOCK_DEVICES=2, MOCK_MARK="SumSquares"):
                 self.assertEqual(outcome.status, 0, outcome.errors)
-                marks = [report for report in outcome.reports if report["when"] == "mark"]
-                marks = marks[:: len(marks) // 5]
-                cost = +Counter({k: v - marks[3].get(k, 0) for k, v in marks[4].items() if "." in k})
+                cost = cost_of_fourth_step(outcome)
                 self.assertEqual(waits_in(cost), 1, cost)
                 self.assertEqual([name for name in cost if "pageable" in name], [])
                 self.assertEqual(cost["h2d.pinned"], 2 * accumulation)
+
+    def test_an_export_trains_with_one_wait_in_a_step(self):
+        if not (self.build / "exports").exists():
+            self.skipTest("needs a LibTorch from a wheel")
+        for name, bf16 in ("language.pt2", "false"), ("language_bf16.pt2", "true"):
+            flags = ("--steps", 5, "--ranks", 2, "--set", f"bf16.enabled={bf16}")
+            flags += ("--set", "zero_optimization={stage: 3, stage3_param_persistence_threshold: 0}")
+            command = train(self.new_folder(), *flags, model=self.build / "exports" / name)
+            for outcome in self.run_command(command, 2, MOCK_DEVICES=2, MOCK_MARK="SumSquares"):
+                self.assertEqual(outcome.status, 0, outcome.errors)
+                self.assertNotIn("invalid", outcome.reports[-1])
+                cost = cost_of_fourth_step(outcome)
+                self.assertEqual(waits_in(cost), 1, cost)
+                self.assertEqual([name for name in cost if "pageable" in name], [])
+
+    def test_fp64_trains_with_adam_and_lbfgs(self):
+        self.assert_sound(self.run_ranks(["mock_cases", "fp64"], 2))
 
     def test_the_examples_run_to_their_end(self):
         for source in sorted(EXAMPLES.glob("*.cpp")):

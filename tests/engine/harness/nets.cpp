@@ -19,6 +19,10 @@ at::Tensor Batch::tokens(int64_t vocabulary, at::IntArrayRef sizes, int salt) co
   return at::randint(vocabulary, sizes, generator_of(*this, salt)).to(device);
 }
 
+at::Tensor mean_square(const at::Tensor& error) {
+  return error.to(at::promoteTypes(error.scalar_type(), at::kFloat)).square().mean();
+}
+
 std::vector<at::Tensor> Net::distinct_parameters() const {
   std::vector<at::Tensor> distinct;
   for (const at::Tensor& each : parameters()) {
@@ -43,7 +47,7 @@ at::Tensor Mlp::forward(at::Tensor x) {
 at::Tensor Mlp::loss(const Batch& batch) {
   const at::Tensor x = batch.normal({4, layers.front()->options.in_features()});
   const at::Tensor y = route ? route(*this, x, batch) : forward(x);
-  return (y - batch.normal(y.sizes(), 1)).to(at::kFloat).square().mean();
+  return mean_square(y - batch.normal(y.sizes(), 1));
 }
 
 Oddities::Oddities() {
@@ -63,8 +67,7 @@ at::Tensor Oddities::loss(const Batch& batch) {
   const at::Tensor x = batch.normal({4, 7});
   const at::Tensor hidden = wide(in(x).tanh()).tanh();
   const at::Tensor y = frozen(hidden).mm(transposed) * scalar + strided;
-  const auto mse = [](const at::Tensor& error) { return error.to(at::kFloat).square().mean(); };
-  return mse(y - batch.normal({4, 5}, 1)) + mse(hidden.mm(tied) - x) + empty.sum();
+  return mean_square(y - batch.normal({4, 5}, 1)) + mean_square(hidden.mm(tied) - x) + empty.sum();
 }
 
 Probe::Probe(const std::vector<int64_t>& sizes) {

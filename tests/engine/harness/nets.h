@@ -21,6 +21,9 @@ struct Batch {
   at::ScalarType dtype = at::kFloat;
 };
 
+/// In fp32 or wider.
+at::Tensor mean_square(const at::Tensor& error);
+
 struct Net : torch::nn::Module {
   virtual at::Tensor loss(const Batch& batch) = 0;
   /// Each parameter once, tied or not.

@@ -7,6 +7,7 @@ namespace tessera::testing {
 // the gradient's size, so this allows one update's worth of the twenty for bf16, and a quarter of
 // one for fp16, which has three more bits.
 double tolerance_of(at::ScalarType dtype) {
+  if (dtype == at::kDouble) return 1e-12;
   if (dtype == at::kFloat) return 1e-5;
   return dtype == at::kBFloat16 ? 1e-3 : 2.5e-4;
 }

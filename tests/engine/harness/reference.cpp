@@ -24,7 +24,8 @@ void Reference::accumulate(int64_t step) {
   model->zero_grad();
   const int slots = world_size() * accumulation_;
   for (int slot = 0; slot < slots; ++slot) {
-    const Batch batch{step, slot, slot / accumulation_, at::kCPU, dtype_};
+    const Batch batch{step, slot, slot / accumulation_, at::kCPU,
+                      copy_ ? dtype_ : model->parameters().front().scalar_type()};
     if (!copy_) {
       (model->loss(batch) / slots).backward();
       continue;

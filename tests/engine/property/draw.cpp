@@ -147,6 +147,9 @@ Draw::Draw(uint64_t from_seed) : seed(from_seed) {
   resets_by_hand = dice.one_in(2) && algorithm != Algorithm::adagrad;
   per_tensor = dice.one_in(2);
   for (Leg* leg : {&before, &after}) draw_overlap_and_placement(dice, *leg);
+  if (dice.one_in(4) && dtype == at::kFloat)
+    dtype = before.mode.dtype = after.mode.dtype = at::kDouble;
+  if (dice.one_in(2)) closure_step = dice.between(0, 3);
 }
 
 std::string Draw::describe() const {
@@ -170,6 +173,7 @@ std::string Draw::describe() const {
     out << ", a reset " << (resets_by_hand ? "by hand " : "") << "in step " << *reset_step;
   if (paused_step) out << ", b0 frozen in step " << *paused_step;
   if (frozen_late) out << ", all frozen after backward in step " << *frozen_late;
+  if (closure_step) out << ", a closure in step " << *closure_step;
   if (per_tensor) out << ", declared per-tensor";
   if (backward_twice) out << ", two backward passes";
   out << ", saved " << (saves_asynchronously ? "asynchronously " : "") << "after " << saves_at_step

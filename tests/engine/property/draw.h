@@ -76,7 +76,8 @@ struct Draw {
   /// Steps with `requires_grad` cleared: in the first block throughout, or everywhere after
   /// backward.
   std::optional<int64_t> paused_step, frozen_late;
-  bool per_tensor;  ///< The config declares the main optimizer so.
+  bool per_tensor;                      ///< The config declares the main optimizer so.
+  std::optional<int64_t> closure_step;  ///< It runs in `step(closure)`, if it runs at one go.
 
   Leg before, after;
   int64_t saves_at_step;

@@ -32,6 +32,7 @@ DrawnNet::DrawnNet(Draw draw, uint64_t seed) : draw_(std::move(draw)) {
       each.data().add_(at::randn_like(each), 0.02);
     }
   }
+  if (draw_.dtype == at::kDouble) to(at::kDouble);
 }
 
 DrawnNet::Function DrawnNet::build(Layer layer, Module& block) const {
@@ -90,7 +91,7 @@ at::Tensor DrawnNet::loss(const Batch& batch) {
     x = block.recomputed && recomputes ? checkpoint(functions_[i], x) : functions_[i](x);
   }
   const at::Tensor y = x.mm(head_.t());
-  const at::Tensor error = (y - batch.normal(y.sizes(), 1)).to(at::kFloat).square().mean();
+  const at::Tensor error = mean_square(y - batch.normal(y.sizes(), 1));
   const bool poisoned = batch.step == draw_.poisoned_step && batch.slot == draw_.slots - 1;
   return poisoned ? error * std::numeric_limits<double>::quiet_NaN() : error;
 }

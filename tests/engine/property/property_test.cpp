@@ -84,6 +84,16 @@ void run_micro_batch(const Draw& draw, Engine& engine, DrawnNet& model, const Ba
   engine.backward(loss, options);
 }
 
+void step_by_closure(const Draw& draw, Engine& engine, DrawnNet& model, Batch batch) {
+  engine.step([&, first_slot = batch.slot] {
+    for (int i = 0; i < engine.gradient_accumulation_steps(); ++i) {
+      batch.slot = first_slot + i;
+      run_micro_batch(draw, engine, model, batch);
+      engine.step();
+    }
+  });
+}
+
 /// Trains from `micro_step` of the present step up to the given point.
 void train_until(const Draw& draw, Engine& engine, DrawnNet& model, int micro_step,
                  std::pair<int64_t, int> end, Norms& norms) {
@@ -95,9 +105,16 @@ void train_until(const Draw& draw, Engine& engine, DrawnNet& model, int micro_st
     if (micro_step == 0) begin_step(draw, engine, model);
     std::vector<at::Tensor> frozen;
     if (batch.step == draw.paused_step) freeze_for_now(model.edited_parameters().values(), frozen);
-    run_micro_batch(draw, engine, model, batch);
-    if (batch.step == draw.frozen_late) freeze_for_now(model.parameters(), frozen);
-    const StepResult result = engine.step();
+    StepResult result{};
+    if (batch.step == draw.closure_step && micro_step == 0 && batch.step < end.first) {
+      step_by_closure(draw, engine, model, batch);
+      micro_step = accumulation - 1;
+      result = engine.was_step_applied() ? StepResult::applied : StepResult::skipped;
+    } else {
+      run_micro_batch(draw, engine, model, batch);
+      if (batch.step == draw.frozen_late) freeze_for_now(model.parameters(), frozen);
+      result = engine.step();
+    }
     for (const at::Tensor& each : frozen) each.set_requires_grad(true);
     ASSERT_EQ(result == StepResult::accumulating, micro_step + 1 < accumulation);
     if (result != StepResult::accumulating && engine.rank() == 0) {

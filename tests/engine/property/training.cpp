@@ -25,7 +25,7 @@ Recipe recipe(const Options& options, const char* type, const std::string& furth
 
 Recipe recipe_of(const Draw& draw) {
   // Well above a gradient that is only rounding noise, which would otherwise move a weight.
-  const double eps = draw.dtype == at::kFloat ? 1e-5 : 1e-2;
+  const double eps = c10::elementSize(draw.dtype) > 2 ? 1e-5 : 1e-2;
   const std::string with_eps = c10::str("eps: ", eps);
   const auto sgd = lib::SGDOptions(0.01).momentum(0.8).weight_decay(0.05);
   const auto adamw = lib::AdamWOptions(2e-3).eps(eps).weight_decay(0.1);
@@ -162,7 +162,7 @@ void accumulate(const Draw& draw, int64_t step, SumOrder order, DrawnNet& master
     (copy.loss(batch) * scale).backward();
     for (size_t i = 0; i < sums.size(); ++i) {
       if (!weights[i].grad().defined()) continue;
-      const at::Tensor term = weights[i].grad().to(at::kFloat) * weight;
+      const at::Tensor term = weights[i].grad().to(sums[i].dtype()) * weight;
       sums[i].mutable_grad() = sums[i].grad().defined() ? sums[i].grad() + term : term;
     }
   }

@@ -322,8 +322,8 @@ TEST(TheModel, IsRefusedByNameWhereItCannotTrain) {
     spoil(*model);
     return refusal([&] { Mode().engine(model); });
   };
-  EXPECT_THAT(refused([](Mlp& net) { net.layers[1]->to(at::kDouble); }),
-              HasSubstr("\"1.weight\" is Double"));
+  EXPECT_THAT(refused([](Mlp& net) { net.layers[1]->to(at::kFloat8_e5m2); }),
+              HasSubstr("\"1.weight\" is Float8_e5m2"));
   EXPECT_THAT(
       refused([](Mlp& net) { net.register_parameter("alias", net.layers[0]->bias.detach()); }),
       HasSubstr("two tensors over the same memory"));

@@ -20,12 +20,13 @@ set(parsers engine/config/*.cpp engine/files/*.cpp kernels/rules.cpp
             engine/checkpoint/publishing.cpp engine/checkpoint/shard_files.cpp
             integrations/data/token_file.cpp integrations/models/model_config.cpp
             integrations/models/rope_keys.cpp integrations/models/specs.cpp
+            integrations/exported/program/*.cpp
             tests/config/invariants.cpp tests/fuzz/support.cpp)
 list(TRANSFORM parsers PREPEND "${root}/")
 file(GLOB sources CONFIGURE_DEPENDS ${parsers})
 add_library(parsers STATIC ${sources})
 
-foreach(name config safetensors manifest tokens model)
+foreach(name config safetensors manifest tokens model exported)
   add_executable(${name} ../${name}_target.cpp ../entry.cpp)
   target_compile_definitions(${name} PRIVATE TESSERA_FUZZ_TARGET=${name}_target)
   target_link_libraries(${name} PRIVATE parsers)

@@ -1,4 +1,4 @@
-#include "engine/optim/fp32_parameters.h"
+#include "engine/optim/whole_parameters.h"
 
 #include <c10/util/ScopeExit.h>
 
@@ -63,7 +63,7 @@ void fill_placeholders(const zero::OperatorCall& call) {
 
 }  // namespace
 
-void with_fp32_parameters(zero::Shards& shards, const std::function<void()>& build) {
+void with_whole_parameters(zero::Shards& shards, const std::function<void()>& build) {
   Placeholders state{shards};
   std::vector<at::Tensor> stand_ins;
   const auto restore = c10::make_scope_exit([&] {
@@ -71,8 +71,9 @@ void with_fp32_parameters(zero::Shards& shards, const std::function<void()>& bui
     for (c10::StorageImpl* storage : state.whole) zero::vacate(*storage, kPlaceholderMessage);
     for (const Parameter& parameter : shards.parameters()) parameter.move_back();
   });
-  const auto options = at::dtype(at::kFloat).device(opaque_device(shards.plan()));
   for (const Parameter& parameter : shards.parameters()) {
+    const auto options =
+        at::dtype(parameter.unit->full_precision()).device(opaque_device(shards.plan()));
     parameter.tensor.set_data(
         stand_ins.emplace_back(parameter.vacant(options, kPlaceholderMessage)));
     state.parameters[stand_ins.back().storage().unsafeGetStorageImpl()] = &parameter;
