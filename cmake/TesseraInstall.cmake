@@ -49,7 +49,26 @@ install(FILES "${_generated}/tesseraConfig.cmake" "${_generated}/tesseraConfigVe
 
 configure_file(cmake/use_libtorch.sh.in "${_generated}/tessera-use-libtorch" @ONLY)
 install(PROGRAMS "${_generated}/tessera-use-libtorch" TYPE BIN)
-install(PROGRAMS tools/make_tokens.py TYPE BIN RENAME tessera-make-tokens)
+
+install(DIRECTORY tools/tessera_tokens DESTINATION "${CMAKE_INSTALL_DATADIR}/tessera/python"
+        FILES_MATCHING PATTERN "*.py" PATTERN "__pycache__" EXCLUDE)
+install(FILES tools/make_tokens.py DESTINATION "${CMAKE_INSTALL_DATADIR}/tessera/python")
+file(RELATIVE_PATH TESSERA_BIN_TO_PYTHON "${CMAKE_INSTALL_FULL_BINDIR}"
+     "${CMAKE_INSTALL_FULL_DATADIR}/tessera/python")
+file(CONFIGURE OUTPUT "${_generated}/tessera-make-tokens" @ONLY CONTENT [[
+#!/usr/bin/env python3
+"""Runs the make_tokens.py of this installation."""
+
+import sys
+from pathlib import Path
+
+sys.dont_write_bytecode = True
+sys.path.insert(0, str(Path(__file__).resolve().parent / "@TESSERA_BIN_TO_PYTHON@"))
+from make_tokens import main
+
+sys.exit(main())
+]])
+install(PROGRAMS "${_generated}/tessera-make-tokens" TYPE BIN)
 install(PROGRAMS tools/export_model.py TYPE BIN RENAME tessera-export-model)
 
 set(_doc_dir "${CMAKE_INSTALL_DATAROOTDIR}/doc/tessera")

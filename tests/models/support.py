@@ -31,21 +31,42 @@ def download(name, weights=True):
     return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
 
 
-def make_tokens(*arguments):
+def make_tokens(*arguments, printed=None):
     """Returns the exit status and the errors. A process for each call would take seconds."""
     errors = io.StringIO()
     with (
         mock.patch("sys.argv", ["make_tokens.py", *map(str, arguments)]),
-        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stdout(printed or io.StringIO()),
         contextlib.redirect_stderr(errors),
     ):
         return tool.main(), errors.getvalue()
 
 
+def read_records(path):
+    """For each record: its ids, the same with IGNORED for those masked, and whether it runs on."""
+    data = path.read_bytes()
+    magic, version, _, count = struct.unpack_from("<8sIIQ", data)
+    assert magic == b"\x89TOKENS\n" and version in (1, 2)
+    if version == 1:
+        entries, ends = struct.unpack(f"<{count}i", data[24:]), [count + 2**63]
+    else:
+        (length,) = struct.unpack_from("<Q", data, 24)
+        values = struct.unpack(f"<{count}i{length}Q", data[32:])
+        entries, ends = values[:count], values[count:]
+    records, start = [], 0
+    for runs_on, end in (divmod(each, 2**63) for each in ends):
+        assert start < end
+        own, start = entries[start:end], end
+        targets = [IGNORED if entry < 0 else entry for entry in own]
+        records.append(([entry % 2**31 for entry in own], targets, bool(runs_on)))
+    assert start == count
+    return records
+
+
 def read_tokens(path):
     """The ids, and the same with IGNORED for those that are masked."""
-    entries = [entry for (entry,) in struct.iter_unpack("<i", path.read_bytes()[24:])]
-    return [entry % 2**31 for entry in entries], [IGNORED if e < 0 else e for e in entries]
+    records = read_records(path)
+    return tuple([each for record in records for each in record[side]] for side in (0, 1))
 
 
 def write_tokens(path, vocab, ids):

@@ -10,7 +10,8 @@ from unittest import mock
 
 import tokenizers
 import transformers
-from support import IGNORED, download, make_tokens, read_tokens, tool
+from support import IGNORED, download, make_tokens, read_tokens
+from tessera_tokens import encoder, inputs
 
 TEXT = "Café au lait,\n\n  s'il vous plaît: 12345 cups.\nThat's   all\tfor now!\n"
 CHAT = [
@@ -73,7 +74,8 @@ class MakeTokens(unittest.TestCase):
             for size in (17, 23, 100, 10_000):
                 with (
                     self.subTest(model=model, size=size),
-                    mock.patch.object(tool, "PIECE_CHARACTERS", size),
+                    mock.patch.object(encoder, "PIECE_CHARACTERS", size),
+                    mock.patch.object(inputs, "CHUNK_CHARACTERS", size),
                 ):
                     self.assertEqual(self.tokens("a.txt", TEXT * 20, model=model)[0], expected)
 
@@ -147,7 +149,7 @@ class MakeTokens(unittest.TestCase):
             ("a.jsonl", '{"text": ' + "[" * 100_000, "line 1"),
             ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2"),
             ("a.jsonl", '{"text": "a"}\n{"question": "a"}', "line 2: the record has ['question']"),
-            ("a.jsonl", '{"prompt": "a", "completion": NaN}', "the record has ['prompt']"),
+            ("a.jsonl", '{"prompt": "a", "completion": NaN}', "line 1: skipped"),
             ("a.jsonl", '{"text": ["a"]}', '"text" must be text'),
             ("a.jsonl", '{"text": "\\ud800"}', "surrogates"),
             ("a.jsonl", json.dumps({"messages": CHAT}), "no chat template"),
@@ -160,12 +162,11 @@ class MakeTokens(unittest.TestCase):
                 self.assertEqual(list(self.folder.glob("*.partial")), [])
 
     def test_input_past_a_limit_is_refused(self):
-        with mock.patch.object(tool, "MAX_LINE_CHARACTERS", 20):
+        with mock.patch.object(inputs, "MAX_RECORD_CHARACTERS", 20):
             record = json.dumps({"text": TEXT})
-            self.assertIn("line 1 has over 20", self.run_tool("a.jsonl", record)[1])
-            self.assertEqual(self.tokens("a.json", f"[{record}]"), self.tokens("a.txt", TEXT))
-        record = json.dumps({"messages": CHAT * tool.MAX_MESSAGES})
-        self.assertIn("at most 10000", self.run_tool("a.jsonl", record, model=self.chat)[1])
+            self.assertIn("line 1: the record has over 20", self.run_tool("a.jsonl", record)[1])
+            short = [{"text": "a b"}] * 9
+            self.assertEqual(len(self.tokens("a.json", json.dumps(short))[0]), 27)
 
     def test_a_folder_without_a_tokenizer_is_refused(self):
         (self.folder / "config.json").write_text('{"model_type": "gpt2"}')

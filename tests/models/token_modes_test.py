@@ -28,7 +28,7 @@ class Modes(unittest.TestCase):
             path.write_text("text")
             path.chmod(mode)
             os.chown(path, -1, group)
-        encoder = mock.Mock(vocab=9, document=lambda _: [[1, 2, 3]])
+        encoder = mock.Mock(vocab=9, start=[], document=lambda _: [[1, 2, 3]], runs=lambda _: [])
         words = ["make_tokens.py", "--model", "m", "--output", self.output, *inputs]
         with (
             mock.patch("sys.argv", list(map(str, words))),
