@@ -76,6 +76,7 @@ class [[gnu::visibility("hidden")]] Engine::Impl {
   zero::Ranks& ranks;
   LogSink log;
   at::Device device = at::kCPU;
+  at::ScalarType model_dtype = at::kFloat;
   std::optional<TrialObserver> trial;
   config::Resolved resolved;
   std::optional<Model> model;
@@ -190,6 +191,7 @@ std::vector<optim::OptimizerSpec> Engine::Impl::examine(const ModulePtr& module,
       optim::specify_optimizers(settings(), options, *model, log);
   compare_setups(ranks, *model, specs, device, log);
   adopt_fp64(*model, resolved.settings.precision, log);
+  model_dtype = main_dtype(*model, settings().precision);
   for (optim::OptimizerSpec& spec : specs) compare_once_built(ranks, spec);
   return specs;
 }
@@ -270,7 +272,7 @@ void Engine::Impl::carry_out(const checkpoints::LoadPlan& plan) {
 
 void Engine::Impl::change_state(const std::string& name, const std::vector<std::string>& patterns,
                                 const std::function<void(const std::vector<size_t>&)>& change) {
-  calls->require_between_calls("Engine::" + name);
+  calls->require_between_steps("Engine::" + name);
   calls->on_shards(name, [&] {
     const std::vector<size_t> chosen = model->select("Engine::" + name, patterns);
     ranks.order().barrier("the state of " + c10::Join(", ", patterns));
@@ -322,7 +324,7 @@ Engine::Impl& Engine::impl() const {
 std::shared_ptr<EmaWeights> Engine::averages() const { return {impl_, &*impl().averages}; }
 
 void Engine::destroy() {
-  impl().calls->require_between_calls("Engine::destroy");
+  impl().calls->require_between_steps("Engine::destroy");
   if (impl().forward->is_running()) {
     throw UsageError("Engine::destroy cannot run inside forward; call it after that has returned");
   }
@@ -360,7 +362,7 @@ StepResult Engine::step() { return impl().step->run(); }
 
 double Engine::step(const std::function<void()>& closure) {
   if (!closure) throw UsageError("Engine::step: the closure is empty; give one, or call step()");
-  // The closure may not destroy the engine under it.
+  // The closure may assign to the engine.
   const std::shared_ptr<Impl> alive = impl_;
   return impl().step->run(closure);
 }
@@ -404,6 +406,8 @@ void Engine::step_scheduler(double metric, const std::string& name) {
 }
 
 void Engine::add_parameter_group(const ParameterGroup& group, const std::string& name) {
+  if (impl().calls->in_closure())
+    impl().calls->require_between_steps("Engine::add_parameter_group");
   impl().optimizers->add_group(group, name);
 }
 
@@ -485,7 +489,7 @@ void Engine::with_gathered(const std::vector<std::string>& patterns,
 std::filesystem::path Engine::save_checkpoint(const std::filesystem::path& folder,
                                               const SaveOptions& options) {
   Impl& parts = impl();
-  parts.calls->require_between_calls("Engine::save_checkpoint");
+  parts.calls->require_between_steps("Engine::save_checkpoint");
   const std::string tag =
       options.tag.empty() ? c10::str("global_step", global_steps()) : options.tag;
   if (parts.trial) return folder / tag;
@@ -501,7 +505,7 @@ std::optional<LoadReport> Engine::load_checkpoint(const std::filesystem::path& f
                                                   const LoadOptions& options) {
   Impl& parts = impl();
   CallRunner& calls = *parts.calls;
-  calls.require_between_calls("Engine::load_checkpoint");
+  calls.require_between_steps("Engine::load_checkpoint");
   // A whole checkpoint mends an engine that a failed step or load has left half changed.
   EngineState unless_loaded = calls.state();
   if (!options.load_module_only && options.load_optimizer_states) calls.enter(EngineState::ready);
@@ -524,7 +528,7 @@ void Engine::register_state(const std::string& name, Stateful state) {
 
 LoadReport Engine::load_weights(const std::filesystem::path& path, const WeightOptions& options) {
   Impl& parts = impl();
-  parts.calls->require_between_calls("Engine::load_weights");
+  parts.calls->require_between_steps("Engine::load_weights");
   LoadReport report;
   parts.calls->on_shards("load_weights", [&] {
     parts.checkpointer->wait();
@@ -540,7 +544,7 @@ void Engine::save_16bit_model(const std::filesystem::path& path,
   Impl& parts = impl();
   if (parts.trial) return;
   parts.calls->on_model("save_16bit_model", [&] {
-    save_weights(*parts.model, *parts.sharded, path, dtype.value_or(this->dtype()));
+    save_weights(*parts.model, *parts.sharded, path, dtype, this->dtype());
   });
 }
 
@@ -577,7 +581,7 @@ int Engine::local_rank() const { return world().local_rank(); }
 int Engine::world_size() const { return world().size(); }
 const World& Engine::world() const { return impl().world; }
 at::Device Engine::device() const { return impl().device; }
-at::ScalarType Engine::dtype() const { return scalar_type(impl().settings().precision.weights); }
+at::ScalarType Engine::dtype() const { return impl().model_dtype; }
 std::shared_ptr<torch::nn::Module> Engine::module() const { return impl().model->root(); }
 MemoryReport Engine::memory() const { return impl().sharded->context().tracker().report(); }
 double Engine::loss_scale() const { return impl().scaler->scale(); }

@@ -18,8 +18,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
+import torch  # type: ignore[import-not-found, unused-ignore]
+import transformers  # type: ignore[import-not-found, unused-ignore]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # The export sees the first shape of tokens, and the checks see the others.
@@ -84,6 +84,11 @@ def export(model: Any) -> Any:
             "branches on its data"
         ) from error
     for _, node in nodes_of(program.graph_module):
+        if hasattr(node.target, "_schema") and node.target.namespace not in ("aten", "prims"):
+            raise Refusal(
+                f"this model calls {node.target}, which only Python has; for a mixture of experts, "
+                "pass --dtype bf16"
+            )
         node.meta.pop("stack_trace", None)  # Most of the graph's bytes, with this machine's paths.
     return program
 
@@ -154,6 +159,14 @@ def difference(model: Any, runnable: Any) -> str | None:
     return None
 
 
+def changes_buffers(model: Any, runnable: Any) -> bool:
+    """tessera cannot tell whether Python would do that in evaluation too."""
+    before = [buffer._version for buffer in runnable.buffers()]
+    with torch.no_grad():
+        runnable(tokens_for(model, EXAMPLE), **ARGUMENTS)
+    return before != [buffer._version for buffer in runnable.buffers()]
+
+
 def require_same(model: Any, runnable: Any) -> None:
     if what := difference(model, runnable):
         mode = "training" if model.training else "evaluation"
@@ -182,6 +195,7 @@ def run(options: argparse.Namespace) -> str:
     require_same(model, runnable)
     with as_in_evaluation(runnable) as is_deterministic:
         serves_both = is_deterministic and not difference(model.eval(), runnable)
+    serves_both &= not changes_buffers(model, runnable)
     programs = {output: program}
     if not serves_both:
         programs[second] = export(model.eval())

@@ -26,7 +26,9 @@ std::vector<UpdatePass::Job> UpdatePass::plan(std::span<Unit* const> units, Assi
     const UnitPlacement& placement = unit->placement();
     const bool in_place = !placement.state.file && placement.weights == placement.state &&
                           placement.gradients == placement.state;
-    const int64_t limit = in_place ? unit->owned().size() : chunk_numel;
+    // ATen updates fp64, with several temporaries.
+    const int64_t limit =
+        in_place && unit->full_precision() != at::kDouble ? unit->owned().size() : chunk_numel;
     const bool unedited = unit->updated_checksum.defined();
     for (Parameter* each : unit->parameters) each->master_is_current &= unedited;
     for (const Chunk& chunk : cut_into_chunks(*unit, unit->owned(), limit, is_assigned)) {

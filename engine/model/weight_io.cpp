@@ -76,8 +76,9 @@ LoadReport load_weights(SavedModel& saved, zero::CollectiveOrder& order,
 }
 
 void save_weights(const Model& model, zero::ShardedModel& sharded,
-                  const std::filesystem::path& path, at::ScalarType dtype) {
-  checkpoints::require_float(dtype);
+                  const std::filesystem::path& path, std::optional<at::ScalarType> dtype,
+                  at::ScalarType usual) {
+  if (dtype) checkpoints::require_float(*dtype);
   std::vector<const ModelTensor*> tensors;
   for (const ModelTensor& each : model.parameters()) tensors.push_back(&each);
   const std::vector<LiveBuffer> buffers = model.state_dict_buffers();
@@ -88,7 +89,8 @@ void save_weights(const Model& model, zero::ShardedModel& sharded,
       checkpoints::note_changes(metadata, name, each.changes);
   }
   const auto dtype_of = [&](const ModelTensor* each) {
-    return model.find(each->tensor) ? dtype : each->tensor.scalar_type();
+    const at::ScalarType own = each->tensor.scalar_type();
+    return model.find(each->tensor) && (dtype || own != at::kDouble) ? dtype.value_or(usual) : own;
   };
   checkpoints::sort_widest_first(tensors, dtype_of);
   std::optional<files::SafetensorsWriter> writer;

@@ -14,8 +14,10 @@ LoadReport load_weights(SavedModel& saved, zero::CollectiveOrder& order,
                         const LogSink& log,
                         const std::function<void(const checkpoints::LoadPlan&)>& carry_out);
 
-/// See `Engine::save_16bit_model`.
+/// See `Engine::save_16bit_model`. Without `dtype`, fp64 weights stay so, and the others get
+/// `usual`.
 void save_weights(const Model& model, zero::ShardedModel& sharded,
-                  const std::filesystem::path& path, at::ScalarType dtype);
+                  const std::filesystem::path& path, std::optional<at::ScalarType> dtype,
+                  at::ScalarType usual);
 
 }  // namespace tessera

@@ -25,7 +25,9 @@ class ClosureUpdate {
         order_(shards_.ranks().order()) {
     // LBFGS reads and writes even those that have no gradient.
     for (const zero::Parameter& each : shards_.parameters()) {
-      if (optimizers.group_of(each.index)) members_.push_back(each.index);
+      if (optimizers.group_of(each.index) && (each.tensor.requires_grad() || taker.is_lbfgs())) {
+        members_.push_back(each.index);
+      }
     }
   }
 
@@ -37,7 +39,7 @@ class ClosureUpdate {
     } else {
       while (take_turn({})) continue;
     }
-    if (!not_finite_) return {};
+    if (!not_finite_) return latest_.overflow;
     return shards_.parameters()[*not_finite_].name;
   }
 
@@ -52,11 +54,18 @@ class ClosureUpdate {
 
   static zero::Call call() { return {.name = "Engine::step with a closure"}; }
 
+  struct Overflow {};
+
+  /// The optimizer may have kept a weight's memory across its closure.
   void borrow() {
+    const std::vector<at::Tensor> kept = loan_ ? loan_->weights() : std::vector<at::Tensor>();
     loan_.reset();
     order_.call(call(), [&] {
       loan_.emplace(*taker_.opaque(), members_, latest_.used,
                     latest_.grad_scale * taker_.gradient_factor());
+      for (size_t i = 0; i < kept.size(); ++i) {
+        if (kept[i].defined()) loan_->weights()[i] = kept[i].copy_(loan_->weights()[i]);
+      }
     });
   }
 
@@ -81,32 +90,51 @@ class ClosureUpdate {
     taker_.opaque_state().run([&] {
       for (const size_t index : members_) taker_.opaque_state().set_held(index, true);
     });
-    if (turn.not_finite < 0) return;
-    not_finite_ = turn.not_finite;
-    optimizers_.reset_state(members_);
+    if (turn.not_finite >= 0) not_finite_ = turn.not_finite;
+    if (taker_.is_lbfgs() && (not_finite_ || latest_.overflow)) {
+      // It builds its state in its first step, whatever it had when the engine got it.
+      taker_.opaque_state().run([&] {
+        taker_.object()->state().clear();
+        for (const size_t index : members_) taker_.opaque_state().set_held(index, false);
+      });
+    } else if (not_finite_) {
+      optimizers_.reset_state(members_);
+    }
   }
 
   void lead() {
-    for (const at::Tensor& each : loan_->weights()) start_.push_back(each.clone());
-    loan_->lend();
+    Turn last;
     try {
-      taker_.opaque_state().run([&] { taker_.object()->step([this] { return closure(); }); });
-      loan_->take_back();
+      for (const at::Tensor& each : loan_->weights()) start_.push_back(each.clone());
+      run_optimizer();
+      if (!latest_.overflow) last.not_finite = first_not_finite();
+      if (latest_.overflow || last.not_finite >= 0) loan_->weights() = start_;
     } catch (...) {
       loan_.reset();
       // Unless they have heard of it, the others are waiting for the next turn.
       if (!evaluating_) order_.call(call_that_fails(std::current_exception()), [] {});
       throw;
     }
+    take_turn(last);
+  }
+
+  void run_optimizer() {
+    loan_->lend();
+    taker_.opaque_state().run([&] {
+      try {
+        taker_.object()->step([this] { return closure(); });
+      } catch (const Overflow&) {
+        return;  // `latest_` tells of it.
+      }
+    });
+    loan_->take_back();
+  }
+
+  int64_t first_not_finite() {
     std::vector<at::Tensor> flags;
     for (const at::Tensor& each : loan_->weights()) flags.push_back(~each.isfinite().all());
-    const at::Tensor not_finite = at::stack(flags).cpu().nonzero();
-    Turn last;
-    if (not_finite.numel() > 0) {
-      last.not_finite = static_cast<int64_t>(members_[not_finite[0].item<int64_t>()]);
-      loan_->weights() = start_;
-    }
-    take_turn(last);
+    const at::Tensor places = flags.empty() ? at::Tensor() : at::stack(flags).cpu().nonzero();
+    return places.numel() > 0 ? static_cast<int64_t>(members_[places[0].item<int64_t>()]) : -1;
   }
 
   static zero::Call call_that_fails(const std::exception_ptr& failure) {
@@ -122,6 +150,7 @@ class ClosureUpdate {
     take_turn({repeats ? Turn::Kind::repeats : Turn::Kind::evaluates});
     evaluating_ = false;
     loan_->lend();
+    if (latest_.overflow) throw Overflow();
     return at::scalar_tensor(taker_.gradient_factor() < 0 ? -latest_.loss : latest_.loss,
                              at::kDouble);
   }

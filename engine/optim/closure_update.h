@@ -20,15 +20,16 @@ struct Evaluation {
   double loss = 0;
   std::vector<bool> used = {};  ///< By parameter.
   double grad_scale = 0;        ///< Turns the summed gradients into their unscaled mean.
+  std::optional<std::string> overflow = {};  ///< A parameter, if the loss scale is too high for it.
 };
 
 /// The optimizer that gets a closure, or null: the engine's only one, if rank 0 runs it whole.
 /// Throws `UsageError` if there is an LBFGS that could not step, with a closure or without.
 EngineOptimizer* closure_taker(Optimizers& optimizers, bool has_closure);
 
-/// Collective, between calls. Runs the `step(closure)` of `taker`, starting from `first`. If that
-/// leaves a weight that is not finite, it returns that weight's name, with the weights as they were
-/// and the optimizer's state reset.
+/// Collective, between calls. Runs the `step(closure)` of `taker`, starting from `first`. If an
+/// evaluation overflows, or a weight ends up not finite, it returns that parameter's name, with the
+/// weights as they were. In the second case, and for LBFGS, the optimizer's state is reset.
 std::optional<std::string> update_with_closure(Optimizers& optimizers, EngineOptimizer& taker,
                                                const Evaluation& first,
                                                const std::function<Evaluation()>& evaluate);

@@ -92,15 +92,15 @@ std::vector<double> apply_rules(Optimizer& optimizer, const OptimizerSpec& spec,
 }
 
 std::string cost_of_running_whole(const OptimizerSpec& spec, const Model& model) {
-  constexpr int64_t kBytesOfWeightAndGradient = 8;
-  int64_t numel = 0;
+  int64_t bytes = 0;
   for (const size_t index : spec.members) {
     const at::Tensor& tensor = model.parameters()[index].tensor;
-    if (tensor.requires_grad()) numel += tensor.numel();
+    if (!tensor.requires_grad()) continue;
+    bytes += 2 * tensor.numel() * std::max<int64_t>(tensor.element_size(), sizeof(float));
   }
   return c10::str(
       title(spec.name()), " runs whole on rank 0, which keeps all its state and, ",
-      "while the other ranks wait for its step, ", numel * kBytesOfWeightAndGradient,
+      "while the other ranks wait for its step, ", bytes,
       " bytes of weights and gradients; if it treats each tensor on its own, derive it ",
       "from tessera::PerTensorOptimizer or set tessera.",
       spec.name().empty() ? "" : "optimizers." + spec.name() + ".", "per_tensor_optimizer to true");
@@ -262,6 +262,14 @@ std::vector<std::vector<double>> EngineOptimizer::hyperparameters() const {
 
 bool EngineOptimizer::is_lbfgs() const {
   return dynamic_cast<const torch::optim::LBFGS*>(object().get()) != nullptr;
+}
+
+int64_t EngineOptimizer::history_copies() const {
+  constexpr int64_t kWorkingCopies = 6;
+  if (!is_lbfgs()) return 0;
+  const auto& options =
+      static_cast<const torch::optim::LBFGSOptions&>(object()->param_groups().at(0).options());
+  return (2 * options.history_size()) + kWorkingCopies;
 }
 
 double EngineOptimizer::gradient_factor() const {

@@ -59,6 +59,8 @@ class EngineOptimizer {
   /// What its gradients are multiplied by, given their `norm`: it clips, and turns to ascent.
   double gradient_factor() const;
   bool is_lbfgs() const;
+  /// How many times its weights an LBFGS may come to keep. Of any other, 0.
+  int64_t history_copies() const;
 
   double norm = 0;  ///< At the last boundary, before clipping.
 

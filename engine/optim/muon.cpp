@@ -30,7 +30,8 @@ at::Tensor newton_schulz(const at::Tensor& matrices) {
   };
   const at::Tensor norms = batched ? matrices.norm(2, {1, 2}, /*keepdim=*/true) : matrices.norm();
   at::Tensor x = matrices.div(norms.add(1e-7));
-  if (x.is_cuda()) x = x.to(at::kBFloat16);  // Elsewhere, 16-bit products are the slow ones.
+  // Elsewhere, 16-bit products are the slow ones.
+  if (x.is_cuda() && x.scalar_type() != at::kDouble) x = x.to(at::kBFloat16);
   for (int round = 0; round < kRounds; ++round) {
     const at::Tensor gram = x.matmul(x.mT());
     x = add_product(x, add_product(gram, gram, gram, kB, kC), x, kA, 1);

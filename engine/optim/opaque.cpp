@@ -78,6 +78,7 @@ Loan::Loan(const OpaqueStepper& stepper, std::span<const size_t> parameters,
         return zero::read_floats(parameter.unit->gradients(), part, device_).mul_(gradient_scale);
       };
       const int rank = stepper.rank_of(index);
+      written_.push_back(used[index] || parameter.tensor.requires_grad());
       weights_.push_back(shards_.collect_values(parameter, rank, device_));
       gradients_.push_back(used[index] ? shards_.collect(parameter, rank, device_, read)
                                        : at::Tensor());
@@ -128,6 +129,7 @@ void Loan::write_back() {
     std::unordered_set<const zero::Unit*> listed;
     for (size_t i = 0; i < parameters_.size(); ++i) {
       const Parameter& parameter = *parameters_[i];
+      if (!written_[i]) continue;
       shards_.distribute_values(parameter, stepper_.rank_of(parameter.index), weights_[i],
                                 at::dtype(parameter.unit->full_precision()).device(device_));
       if (listed.insert(parameter.unit).second) units.push_back(parameter.unit);

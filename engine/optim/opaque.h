@@ -78,6 +78,7 @@ class Loan {
   std::vector<const zero::Parameter*> parameters_;
   std::vector<at::Tensor> weights_;
   std::vector<at::Tensor> gradients_;
+  std::vector<bool> written_;  ///< A frozen one is only read.
   int64_t bytes_ = 0;
   bool is_lent_ = false;
 };

@@ -89,6 +89,19 @@ bool keeps_shares(LoadPlan& plan, Optimizers& optimizers, const std::vector<cons
   return true;
 }
 
+constexpr const char* kAsFp64 = "as fp64";
+
+/// Marks the tensors to cast, if just one of the two runs has the parameter in fp64.
+void follow_precision(const Reader& reader, Json& entry, const zero::Parameter& parameter) {
+  const std::string weights = checkpoints::kWeights + parameter.name;
+  if (!reader.manifest().at("tensors").contains(weights)) return;
+  const at::ScalarType saved = offload::full_precision(reader.at(weights).dtype);
+  if (saved == parameter.unit->full_precision()) return;
+  for_each_tensor(entry, [&](Json& stand_in) {
+    if (reader.at(stand_in["name"]).dtype == saved) stand_in[kAsFp64] = saved != at::kDouble;
+  });
+}
+
 }  // namespace
 
 void save_opaque(SavePlan& plan, Optimizers& optimizers, EngineOptimizer& engine_optimizer) {
@@ -187,6 +200,7 @@ std::vector<size_t> plan_opaque(LoadPlan& plan, Optimizers& optimizers, const Re
   for (auto& [index, entry] : entries) {
     const zero::Parameter& parameter = optimizers.shards().parameters()[index];
     rehearse_entry(reader, entry, *engine_optimizer.object(), parameter);
+    follow_precision(reader, entry, parameter);
     if (!parameter.sizes.empty()) continue;
     // An older checkpoint may mark all of a scalar's state as the host's, its moments too.
     bool all_on_host = true;
@@ -221,7 +235,9 @@ std::vector<size_t> plan_opaque(LoadPlan& plan, Optimizers& optimizers, const Re
     }
     load_state(optimizer, tree, [&](const Json& stand_in) {
       if (stand_in.is_number()) return present.tensor_of(stand_in);
-      const at::Tensor tensor = reader.at(stand_in.at("name")).whole();
+      at::Tensor tensor = reader.at(stand_in.at("name")).whole();
+      if (stand_in.contains(kAsFp64))
+        tensor = tensor.to(stand_in[kAsFp64] == true ? at::kDouble : at::kFloat);
       return stand_in.at("host") ? tensor : tensor.to(opaque_device(optimizers.shards().plan()));
     });
   };

@@ -222,7 +222,8 @@ void AutoPlacement::add_opaque_optimizers(Offer& offer) const {
       const zero::Parameter& parameter = sharded_.parameters()[index];
       if (rank != sharded_.ranks().rank() || !trains(parameter)) continue;
       offer.has_opaque_state |= parameter.updated;
-      offer.opaque_bytes += kOpaqueCopies * sharded_.context().options().widest_element_bytes *
+      offer.opaque_bytes += (kOpaqueCopies + optimizer.history_copies()) *
+                            sharded_.context().options().widest_element_bytes *
                             parameter.range.size();
     }
   }

@@ -12,7 +12,6 @@
 namespace tessera {
 namespace {
 
-constexpr int64_t kFloatBytes = 4;
 /// Units' worth of gradients that wait, travel and are boxed at once.
 constexpr int64_t kUnitsOfBuffers = 4;
 /// With swap files, the offload context makes four swap buffers beside each one for the device.
@@ -53,7 +52,8 @@ MemoryReport needs_of(const config::Settings& settings, const ShardingPlan& shar
   if (plan.uses_files()) {
     const offload::OffloadOptions& options = sharding.offload;
     add_buffers(needs, at::kCPU,
-                kChunksPerBuffer * options.buffer_count * options.chunk_numel * kFloatBytes);
+                kChunksPerBuffer * options.buffer_count * options.chunk_numel *
+                    options.widest_element_bytes);
   }
   return needs;
 }
@@ -141,7 +141,7 @@ void check_memory(const config::Settings& settings, const ShardingPlan& sharding
     stepped_elements += 3 * numel / sharers;
   }
   MemoryReport needs = needs_of(settings, sharding, size, ranks.size());
-  add_buffers(needs, stepping_device, stepped_elements * kFloatBytes);
+  add_buffers(needs, stepping_device, stepped_elements * sharding.offload.widest_element_bytes);
   require_fit(settings, needs, sharding.plan.device, ranks.local_size());
 }
 

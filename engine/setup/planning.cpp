@@ -218,6 +218,15 @@ void adopt_fp64(const Model& model, config::PrecisionSettings& precision, const 
   precision.communication = precision.buffers = std::nullopt;
 }
 
+at::ScalarType main_dtype(const Model& model, const config::PrecisionSettings& precision) {
+  if (precision.weights != config::Dtype::fp64) return scalar_type(precision.weights);
+  int64_t lead = 0;
+  for (const ModelTensor& each : model.parameters()) {
+    lead += each.tensor.scalar_type() == at::kDouble ? each.tensor.numel() : -each.tensor.numel();
+  }
+  return lead >= 0 ? at::kDouble : at::kFloat;
+}
+
 ShardingPlan plan_sharding(const config::Settings& settings, const Model& model,
                            std::span<const optim::OptimizerSpec> optimizers,
                            std::span<const std::optional<zero::FlatPlace>> flat, at::Device device,

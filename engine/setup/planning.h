@@ -17,6 +17,9 @@ at::ScalarType scalar_type(config::Dtype dtype);
 /// config asks for 16 bits.
 void adopt_fp64(const Model& model, config::PrecisionSettings& precision, const LogSink& log);
 
+/// What the model computes in. Where fp64 and fp32 are mixed, that of most of its weights.
+at::ScalarType main_dtype(const Model& model, const config::PrecisionSettings& precision);
+
 struct ShardingPlan {
   zero::Plan plan;
   std::vector<zero::ParameterSpec> parameters;

@@ -45,6 +45,13 @@ void CallRunner::require_between_calls(const std::string& name) const {
                    "Ema::with_weights; call it after that has returned");
 }
 
+void CallRunner::require_between_steps(const std::string& name) const {
+  require_between_calls(name);
+  if (!in_closure_) return;
+  throw UsageError(name + " cannot run inside the closure of Engine::step, where the optimizer " +
+                   "is in the middle of its update; call it after that has returned");
+}
+
 void CallRunner::require_intact(const std::string& name) const {
   if (sharded_.updater().has_failed()) sharded_.updater().wait();
   switch (state()) {

@@ -51,6 +51,10 @@ class CallRunner {
   void adopt_moved();
   /// Throws `UsageError` if a call is under way, or the weights are an EMA's.
   void require_between_calls(const std::string& name) const;
+  /// For a call that saves or replaces the optimizer's state. Also throws inside a closure.
+  void require_between_steps(const std::string& name) const;
+  bool in_closure() const { return in_closure_; }
+  void set_in_closure(bool inside) { in_closure_ = inside; }
   /// Throws `UsageError` if a failure has left the weights or their state half changed, or first
   /// that failure itself if it is a pending update's.
   void require_intact(const std::string& name) const;
@@ -79,6 +83,7 @@ class CallRunner {
   int64_t engine_number_;
   Explain explain_;
   EngineState state_ = EngineState::ready;
+  bool in_closure_ = false;
 };
 
 }  // namespace tessera

@@ -9,11 +9,11 @@
 namespace tessera {
 
 double TrainStep::run(const std::function<void()>& closure) {
-  parts_.calls.require_between_calls("Engine::step");
-  if (in_closure_ || !parts_.accumulator.empty()) {
+  parts_.calls.require_between_steps("Engine::step");
+  if (!parts_.accumulator.empty()) {
     throw UsageError(
         "Engine::step: the closure computes all gradients of an update; call backward only inside "
-        "it, and do not nest closures");
+        "it");
   }
   optim::EngineOptimizer* taker = optim::closure_taker(parts_.optimizers, /*has_closure=*/true);
   // A closure that fails leaves no gradients behind.
@@ -29,10 +29,10 @@ double TrainStep::run(const std::function<void()>& closure) {
 
 void TrainStep::run_window(const std::function<void()>& closure) {
   parts_.accumulator.reset();
-  in_closure_ = true;
+  parts_.calls.set_in_closure(true);
   parts_.accumulator.keep_losses_anyway(true);
   const auto leave = c10::make_scope_exit([&] {
-    in_closure_ = false;
+    parts_.calls.set_in_closure(false);
     parts_.accumulator.keep_losses_anyway(false);
   });
   parts_.sharded.order().guard("the closure of Engine::step", [&] {
@@ -63,7 +63,8 @@ TrainStep::StepOutcome TrainStep::evaluate(bool is_first) {
 void TrainStep::update_with(optim::EngineOptimizer& taker, const std::function<void()>& closure,
                             StepOutcome& outcome) {
   const auto evaluation_of = [&](const StepOutcome& each) {
-    return optim::Evaluation{parts_.accumulator.mean_of(each.loss), each.used, each.grad_scale};
+    return optim::Evaluation{parts_.accumulator.mean_of(each.loss), each.used, each.grad_scale,
+                             parts_.scaler.scale() != 1 ? each.overflow : std::nullopt};
   };
   // The counters and the metrics are those of the first evaluation.
   const auto restore = c10::make_scope_exit([&, counters = counters_, norm = taker.norm] {

@@ -21,7 +21,7 @@ StepResult TrainStep::run() {
     accumulator.reset();
     return StepResult::accumulating;
   }
-  if (in_closure_ || !accumulator.at_boundary()) {
+  if (parts_.calls.in_closure() || !accumulator.at_boundary()) {
     parts_.calls.require_intact("Engine::step");
     require_backward();
     parts_.sharded.hooks().clear_placeholders();

@@ -82,7 +82,6 @@ class TrainStep final : public checkpoints::Checkpointable {
   LogSink log_;
   Callbacks callbacks_;
   StepCounters counters_;
-  bool in_closure_ = false;
 };
 
 }  // namespace tessera

@@ -8,7 +8,7 @@
 
 namespace tessera {
 
-/// An exponential moving average of an engine's parameters, in fp32. It is sharded like the
+/// An exponential moving average of an engine's parameters, in fp32 or fp64. It is sharded like the
 /// optimizer state and rests where that does. Every method is collective, the constructor too.
 class TESSERA_API Ema {
  public:

@@ -112,7 +112,8 @@ class TESSERA_API Engine {
  public:
   /// Collective. Moves and casts the model in place, and gives it rank 0's weights and buffers.
   ///
-  /// If a parameter is fp64, nothing is cast but 16-bit parameters, to fp32, and `dtype` is Double.
+  /// If a parameter is fp64, nothing is cast but 16-bit parameters, to fp32. `dtype` is then Double
+  /// if most of the weights are.
   /// Master weights start from the weights as rounded to 16 bits. Two trainable tensors over the
   /// same memory, as `set_data` makes them, are refused. If the model later gains or replaces a
   /// parameter, the next update, save or load is refused.
@@ -189,7 +190,9 @@ class TESSERA_API Engine {
   ///
   /// The optimizer gets a closure if it is the engine's only one, and rank 0 runs it whole. With
   /// any other, `closure` runs once. If the optimizer ends at weights that are not finite, the
-  /// update is skipped and its state is reset.
+  /// update is skipped and its state is reset. An overflow under fp16 skips it too. The closure may
+  /// not save, load or change the optimizer's state. If it throws after its first run, the weights
+  /// are those of a trial, and the engine needs a checkpoint to go on.
   double step(const std::function<void()>& closure);
   /// Waits until an overlapped update has ended, and throws if it failed. Below stage 3, call it
   /// before you use a weight through its pointer or on another thread, or call NCCL yourself.

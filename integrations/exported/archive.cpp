@@ -141,6 +141,7 @@ std::map<std::string, Payload> Archive::payloads() const {
     for (auto& [name, payload] :
          parse_payloads(path(), text(c10::str(folder, "model_", kind, "_config.json")))) {
       payload.record = folder + payload.record;
+      payload.is_in_state_dict = kind == "weights";
       const auto width = static_cast<int64_t>(c10::elementSize(dtype_numbered(payload.dtype)));
       if ((payload.offset + payload.extent) * width > record(payload.record).bytes) {
         files::refuse_file(path(), "lacks values of " + files::excerpt(name),

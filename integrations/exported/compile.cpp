@@ -116,14 +116,13 @@ class Compiler {
   }
 
   Compiled run() {
-    Compiled compiled{block(program_.graph, 0), {}, {}};
+    SharedBlock whole = block(program_.graph, 0);
     for (const std::optional<ValueId>& target : program_.mutated) {
-      const StateInput* state = target ? aliased_state(*target) : nullptr;
-      compiled.statistics.push_back(state != nullptr ? note_write(*state, 0) : std::nullopt);
+      if (const StateInput* state = target ? aliased_state(*target) : nullptr)
+        note_write(*state, 0);
     }
     baked_in_.custom_function = program_.custom_function;
-    compiled.baked_in = std::move(baked_in_);
-    return compiled;
+    return {std::move(whole), std::move(baked_in_)};
   }
 
  private:
@@ -191,11 +190,6 @@ class Compiler {
         if (!frame.conditions->training[module]) stack[mode.index] = mode.in_evaluation;
         call(frame, stack);
       };
-    }
-    // What is left of evaluation after `run_decompositions`.
-    if (name == "aten::_native_batch_norm_legit_no_training" ||
-        (name == "aten::clone" && program_.modules[module].class_name.starts_with("Dropout"))) {
-      baked_in_.note({}, {module, "runs a norm or dropout"});
     }
     if (op.hasTag(at::Tag::nondeterministic_seeded) && !takes_mode(op.schema())) {
       baked_in_.cannot_evaluate.push_back({module, "draws random numbers with " + name});

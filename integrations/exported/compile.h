@@ -1,8 +1,6 @@
 #pragma once
 
-#include <optional>
 #include <string>
-#include <vector>
 
 #include "integrations/exported/baked_in.h"
 #include "integrations/exported/subgraphs.h"
@@ -12,8 +10,6 @@ namespace tessera::exported {
 struct Compiled {
   SharedBlock block;
   BakedIn baked_in;
-  /// By output: the module of the running statistic that it replaces, if it replaces one.
-  std::vector<std::optional<size_t>> statistics;
 };
 
 /// Finds each node's operator, and what the program bakes in. `exported_on` is the type of device

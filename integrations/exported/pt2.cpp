@@ -152,8 +152,8 @@ class Pt2Forward final : public Forward {
     std::vector<at::Tensor> outputs;
     for (size_t i = 0; i < stack.size(); ++i) {
       if (const std::optional<ValueId> target = program_.mutated[i]) {
-        write_back(given[*target].toTensor(), stack[i].toTensor(), compiled_.statistics[i],
-                   *conditions);
+        const at::NoGradGuard no_grad;
+        given[*target].toTensor().copy_(stack[i].toTensor());
       } else {
         outputs.push_back(as_output(stack[i]));
       }
@@ -166,14 +166,6 @@ class Pt2Forward final : public Forward {
     if (constant.device() == device) return;
     const c10::InferenceMode for_training_too(false);
     constant = constant.to(device);
-  }
-
-  static void write_back(const at::Tensor& target, const at::Tensor& values,
-                         std::optional<size_t> norm, const Conditions& conditions) {
-    const at::NoGradGuard no_grad;
-    if (!norm) return void(target.copy_(values));
-    // Backward has saved a norm's statistics, and does not read them.
-    if (conditions.training[*norm]) target.variable_data().copy_(values);
   }
 
   /// A floating-point input follows the weights if they have been cast.
@@ -227,6 +219,15 @@ std::unique_ptr<Forward> load_pt2(const std::shared_ptr<const Archive>& archive,
     fold_recomputed(program, options.recompute);
   }
   TensorReader reader(archive, options.deferred);
+  const auto add = [&](const StateInput& input, const Payload& payload) {
+    at::Tensor tensor = reader.read(input, payload);
+    if (input.kind == Kind::parameter) {
+      model->add_parameter(input.name, tensor);
+    } else if (input.kind != Kind::constant) {
+      model->add_buffer(input.name, tensor, /*persistent=*/input.kind == Kind::buffer);
+    }
+    return tensor;
+  };
   std::vector<at::Tensor> state;
   for (const StateInput& each : program.state) {
     const Payload& payload = payload_of(payloads, each);
@@ -234,12 +235,12 @@ std::unique_ptr<Forward> load_pt2(const std::shared_ptr<const Archive>& archive,
       state.push_back(model->tensor_named(each.name, payload.sizes));
       continue;
     }
-    state.push_back(reader.read(each, payload));
-    if (each.kind == Kind::parameter) {
-      model->add_parameter(each.name, state.back());
-    } else if (each.kind != Kind::constant) {
-      model->add_buffer(each.name, state.back(), /*persistent=*/each.kind == Kind::buffer);
-    }
+    state.push_back(add(each, payload));
+  }
+  // A strict export's graph lacks the unused tensors, and the further names of tied ones.
+  for (const auto& [name, payload] : payloads) {
+    if (!is_first || !payload.is_in_state_dict || model->has_tensor(name)) continue;
+    add({payload.is_parameter ? Kind::parameter : Kind::buffer, name}, payload);
   }
   const std::string exported_on =
       program.state.empty() ? "cpu" : payload_of(payloads, program.state.front()).device;

@@ -96,7 +96,7 @@ void PythonModel::require_mode(const Bound& bound, const std::vector<bool>& trai
   };
   if (baked_in.custom_function && !ignores_custom_backward_ && at::GradMode::is_enabled()) {
     throw UsageError(
-        "the exported model has lost the backward of the custom function in " +
+        "the exported model seems to have lost the backward of a custom function, in " +
         files::excerpt(*baked_in.custom_function) + "; write that with ordinary " +
         "operators, or set ExportedOptions::ignore_custom_backward if it is the true " +
         "derivative");

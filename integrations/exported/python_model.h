@@ -37,6 +37,7 @@ class PythonModel final : public ExportedModel, public PythonState {
   void add_module(const std::string& path, const std::string& class_name);
   void add_parameter(const std::string& name, const at::Tensor& tensor);
   void add_buffer(const std::string& name, const at::Tensor& tensor, bool persistent);
+  bool has_tensor(const std::string& name) const { return tensors_.contains(name); }
   /// For a second export. Throws `UsageError` unless the first has it, in that shape.
   const at::Tensor& tensor_named(const std::string& name, at::IntArrayRef sizes) const;
 

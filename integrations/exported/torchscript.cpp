@@ -1,5 +1,6 @@
 #include "integrations/exported/torchscript.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/ir/constants.h>
 #include <torch/csrc/jit/passes/inliner.h>
@@ -10,6 +11,7 @@
 #include <span>
 #include <unordered_map>
 
+#include "engine/files/file.h"
 #include "tessera/error.h"
 #include "zero/intercept/intercept.h"
 
@@ -23,6 +25,18 @@ void for_each_node(jit::Block* block, const std::function<void(jit::Node&)>& vis
     visit(*node);
     for (jit::Block* inner : node->blocks()) for_each_node(inner, visit);
   }
+}
+
+std::optional<std::string> side_effect_of(const jit::Node& node,
+                                          const c10::FunctionSchema& schema) {
+  const auto op = c10::Dispatcher::singleton().findSchema(schema.operator_name());
+  if (op && op->hasTag(at::Tag::nondeterministic_seeded) && !takes_mode(schema)) {
+    return "draws random numbers with " + schema.name();
+  }
+  if (!schema.is_mutable() || node.inputs().empty()) return {};
+  const jit::Node& source = *node.inputs()[0]->node();
+  if (source.kind() != c10::prim::GetAttr || schema.name() == "aten::embedding_renorm_") return {};
+  return "changes " + files::excerpt(source.s(c10::attr::name));
 }
 
 /// A scripted method reads `training`, or leaves that to the functions that it calls. A traced one
@@ -41,8 +55,12 @@ void note_what_a_trace_bakes_in(jit::Graph& graph, size_t module, BakedIn& baked
       if (schema->arguments()[i].name() != "dtype" || !value || !value->isInt()) continue;
       baked_in.dtypes.insert(value->toScalarType());
     }
+    if (reads_mode) return;
+    if (const std::optional<std::string> effect = side_effect_of(node, *schema)) {
+      baked_in.cannot_evaluate.push_back({module, *effect});
+    }
     const std::optional<ModeArgument> mode = mode_argument(*schema, literal);
-    if (!mode || reads_mode) return;
+    if (!mode) return;
     baked_in.note(*mode, {module, "runs " + schema->name()});
     if (!mode->trains) return;
     baked_in.cannot_evaluate.push_back({module, "was traced with " + schema->name() + " training"});

@@ -33,6 +33,7 @@ TEST(LoadExported, SaysWhatIsWrongWithAFile) {
   EXPECT_THAT(refusal_of("missing.pt2"), HasSubstr("missing.pt2"));
   EXPECT_THAT(refusal_of("fp64.run"), HasSubstr("is no zip archive"));
   EXPECT_THAT(refusal_of("pickled.pt"), HasSubstr("comes from torch.save"));
+  EXPECT_THAT(refusal_of("decomposed.pt2"), HasSubstr("without run_decompositions"));
   EXPECT_THAT(refusal_of("meta.pt2"), HasSubstr("on the meta device"));
   EXPECT_THAT(refusal_of("foreign.pt2"),
               AllOf(HasSubstr("elsewhere.twice"), HasSubstr("has not registered")));

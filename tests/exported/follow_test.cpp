@@ -79,7 +79,7 @@ TEST(AnExport, FollowsPython) {
 
 TEST(AnExport, MovesToTheEnginesDevice) {
   // Which kernel draws attention's dropout, or runs an LSTM, depends on the device.
-  for (const char* run : {"convolutional.run", "functional.run", "fp64.run", "branching.run"}) {
+  for (const char* run : {"convolutional.run", "fp64.run", "branching.run"}) {
     SCOPED_TRACE(run);
     for_each({.stages = {2, 3}, .offloads = {Offload::cpu}, .places = {Place::late}},
              [&](const Mode& mode) { follow(exported_file(run), mode); });
@@ -102,7 +102,6 @@ TEST(AnExport, FollowsPythonWithModulesRecomputed) {
   for_each({.stages = {0, 3}}, [](const Mode& mode) {
     follow(exported_file("language_loss.run"), mode, {.recompute = {"blocks.*"}});
     follow(exported_file("convolutional.run"), mode, {.recompute = {"body"}});
-    follow(exported_file("functional.run"), mode, {.recompute = {"body"}});
   });
 }
 

@@ -22,8 +22,8 @@ def tokens(batch, time):
     return (torch.randint(models.VOCAB, (batch, time)),)
 
 
-def export(name, model, example, shapes=None, keywords=None, decompose=False):
-    program = torch.export.export(model, example, keywords, dynamic_shapes=shapes)
+def export(name, model, example, shapes=None, keywords=None, decompose=False, strict=False):
+    program = torch.export.export(model, example, keywords, dynamic_shapes=shapes, strict=strict)
     torch.export.save(program.run_decompositions({}) if decompose else program, FOLDER / name)
 
 
@@ -41,7 +41,7 @@ def trained(name, model, new_batch, shapes, in_both_modes=False, **options):
 
 def write_runs():
     trained("convolutional", seeded(models.Convolutional), signals, SIGNALS)
-    trained("functional", seeded(models.Convolutional), signals, SIGNALS, decompose=True)
+    trained("strict", seeded(models.Redundant), signals, SIGNALS, strict=True)
     wide = seeded(models.Convolutional).double()
     trained("fp64", wide, lambda *sizes: signals(*sizes, torch.float64), SIGNALS)
     trained("language_loss", seeded(models.LanguageLoss), tokens, (BOTH,))
@@ -57,7 +57,13 @@ def write_others():
     export("language_bf16.pt2", seeded(models.Language, 0.0).bfloat16(), tokens(3, 7), (time,))
     export("frozen_mode.pt2", seeded(models.Convolutional).eval(), signals(3, 7), SIGNALS)
     export("wide.pt2", seeded(models.Wide), (torch.randn(3, 300),), (BATCH,))
+    export("decomposed.pt2", seeded(models.Convolutional), signals(3, 7), decompose=True)
     export("rounding.pt2", models.Rounding(2, 2), (torch.randn(2),))
+    export("rounding_strict.pt2", models.Rounding(2, 2), (torch.randn(2),), strict=True)
+    export("reversing.pt2", models.Reversing(2, 2), (torch.randn(2),))
+    for kind in models.DropPath, models.Averaging:
+        traced = torch.jit.trace(kind(), (torch.randn(2),), check_trace=False)
+        traced.save(FOLDER / f"{kind.__name__}.pt")
     export("foreign.pt2", models.Foreign(), (torch.randn(2),))
     export("meta.pt2", torch.nn.Linear(2, 2, device="meta"), (torch.randn(2, device="meta"),))
     count = Dim("count", max=100)

@@ -89,6 +89,12 @@ TEST(AnExportedModel, IsRefusedInAModeThatItCannotRun) {
   }
   EXPECT_THAT(refused("traced_training.pt", false), HasSubstr("ExportedOptions::evaluation"));
   EXPECT_THAT(refused("branching.pt2", false), HasSubstr("changes 'calls'"));
+  for (const auto& [name, cause] : {std::pair("DropPath.pt", "draws random numbers"),
+                                    std::pair("Averaging.pt", "changes 'mean'")}) {
+    const auto model = load_small(name);
+    model->eval();
+    EXPECT_THAT(refusal([&] { model->forward({at::ones({2})}); }), HasSubstr(cause));
+  }
 
   const auto traced =
       load_small("traced_training.pt", {.evaluation = exported_file("traced_evaluation.pt")});
@@ -107,13 +113,14 @@ TEST(AnExportedModel, IsRefusedInAModeThatItCannotRun) {
 }
 
 TEST(AnExportedModel, KeepsTheStatisticsOfAModuleInEvaluation) {
-  for (const char* name : {"convolutional.pt2", "functional.pt2"}) {
+  for (const char* name : {"convolutional.pt2", "scripted.pt"}) {
+    const std::string norm = std::string(name).ends_with(".pt") ? "front.1" : "body.1";
     const auto model = load_small(name);
-    model->named_modules()["body.1"]->eval();
+    model->named_modules()[norm]->eval();
     const at::Tensor first = model->forward(some_signals())[0];
     EXPECT_FALSE(first.equal(model->forward(some_signals())[0])) << "the dropout goes on";
-    EXPECT_TRUE(near(model->named_buffers()["body.1.running_var"], at::ones({4}), 0));
-    EXPECT_EQ(model->named_buffers()["body.1.num_batches_tracked"].item<int64_t>(), 0);
+    EXPECT_TRUE(near(model->named_buffers()[norm + ".running_var"], at::ones({4}), 0));
+    EXPECT_EQ(model->named_buffers()[norm + ".num_batches_tracked"].item<int64_t>(), 0);
   }
 }
 
@@ -149,6 +156,9 @@ TEST(AnExportedModel, DoesNotTrainWithoutItsCustomBackward) {
   const std::vector inputs{at::ones({2})};
   const auto model = load_small("rounding.pt2");
   EXPECT_THAT(refusal([&] { model->forward(inputs); }), HasSubstr("StraightThrough.apply"));
+  for (const char* name : {"rounding_strict.pt2", "reversing.pt2"}) {
+    EXPECT_THAT(refusal([&] { load_small(name)->forward(inputs); }), HasSubstr("custom function"));
+  }
   const at::Tensor loss =
       load_small("rounding.pt2", {.ignore_custom_backward = true})->forward(inputs)[0];
   const at::NoGradGuard no_grad;

@@ -128,6 +128,47 @@ class Rounding(nn.Linear):
         return self.StraightThrough.apply(super().forward(x)).sum()
 
 
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+def reverse(x):
+    return Reverse.apply(x)
+
+
+class Reversing(nn.Linear):
+    def forward(self, x):
+        return reverse(super().forward(x)).sum()
+
+
+class DropPath(nn.Module):
+    def forward(self, x):
+        return x * torch.empty_like(x).bernoulli_(0.5) if self.training else x
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(2))
+
+    def forward(self, x):
+        return x - (self.mean.lerp_(x, 0.1) if self.training else self.mean)
+
+
+class Redundant(Convolutional):
+    """Has a module under two names, and one that it never calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.same, self.unused = self.body, nn.Linear(2, 2)
+
+
 @torch.library.custom_op("elsewhere::twice", mutates_args=())
 def twice(x: torch.Tensor) -> torch.Tensor:
     return 2 * x

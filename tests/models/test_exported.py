@@ -107,6 +107,20 @@ class TheScript(Case):
     def test_phi3(self):
         self.check("phi3", resid_pdrop=0.1)
 
+    def test_phi3_with_longrope_changes_a_buffer(self):
+        factors = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+        rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+        sizes = {"original_max_position_embeddings": 24, "max_position_embeddings": 96}
+        self.assertIn("--eval-model", self.check("phi3", rope_parameters=rope, **sizes))
+
+    def test_a_mixture_of_experts_needs_bf16(self):
+        self.write_source("mixtral", num_local_experts=4)
+        self.assertIn("pass --dtype bf16", self.export()[1])
+        status, said = self.export("--dtype", "bf16")
+        self.assertEqual(status, 0, said)
+        expected = loss_of(self.load(self.folder / "source"), batch_of(self.tokens, 0)).item()
+        self.expect("mixtral", self.train_export(said)[0], expected, 0.05)
+
     def test_a_branch_on_the_mode_gets_a_second_export(self):
         self.write_source("llama")
         usual = transformers.models.llama.modeling_llama.LlamaMLP.forward

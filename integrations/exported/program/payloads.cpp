@@ -21,7 +21,11 @@ Payload read_payload(const std::string& name, const Json& entry) {
     if (count < 0 || count > kMaxElements) refuse("with an impossible size");
     return static_cast<int64_t>(count);
   };
-  const auto count = [&](const Json& number) { return bounded(integer_of(number.at("as_int"))); };
+  const auto count = [&](const Json& number) {
+    if (!number.contains("as_int"))
+      refuse("with a dynamic size", "write .detach() in place of .data");
+    return bounded(integer_of(number["as_int"]));
+  };
   Payload payload{.record = text_of(entry.at("path_name")),
                   .dtype = code_of(meta.at("dtype")),
                   .sizes = {},
@@ -29,7 +33,8 @@ Payload read_payload(const std::string& name, const Json& entry) {
                   .offset = count(meta.at("storage_offset")),
                   .extent = 1,
                   .requires_grad = meta.at("requires_grad").get<bool>(),
-                  .device = text_of(meta.at("device").at("type"))};
+                  .device = text_of(meta.at("device").at("type")),
+                  .is_parameter = entry.at("is_param").get<bool>()};
   if (payload.device == "meta") {
     refuse("on the meta device, where an export loses its ties and constants",
            "export the model with its weights on the CPU or a GPU");
@@ -52,7 +57,7 @@ std::map<std::string, Payload> parse_payloads(const std::filesystem::path& file,
   return read_json(file, json, [](const Json& object) {
     std::map<std::string, Payload> payloads;
     for (const auto& [name, entry] : members(object.at("config"))) {
-      payloads.emplace(name, read_payload(name, entry));
+      payloads.emplace(dotted_name(name), read_payload(name, entry));
     }
     return payloads;
   });

@@ -10,17 +10,6 @@ namespace tessera::exported {
 namespace {
 
 constexpr int64_t kSchemaMajor = 8;
-constexpr int64_t kMaxNameDepth = 100;
-
-/// Of a module or a tensor.
-const std::string& dotted_name(const Json& json) {
-  const std::string& name = text_of(json);
-  if (("." + name + ".").find("..") != std::string::npos ||
-      std::ranges::count(name, '.') >= kMaxNameDepth) {
-    throw Refusal{"has the impossible name " + files::excerpt(name)};
-  }
-  return name;
-}
 
 Expression size_of(const Json& size) {
   const auto& [tag, content] = choice_of(size);
@@ -60,7 +49,7 @@ class ProgramReader {
     program_.modules.emplace_back();
     for (const Json& entry : elements(module_.at("module_call_graph"))) {
       if (text_of(entry.at("fqn")).empty()) continue;
-      program_.modules.push_back({dotted_name(entry.at("fqn")), ""});
+      program_.modules.push_back({dotted_name(text_of(entry.at("fqn"))), ""});
     }
   }
 
@@ -73,7 +62,7 @@ class ProgramReader {
 
   void add_state(StateInput::Kind kind, const Json& name, const Json& tensor) {
     const StateInput& made =
-        program_.state.emplace_back(StateInput{kind, dotted_name(name), feed(tensor)});
+        program_.state.emplace_back(StateInput{kind, dotted_name(text_of(name)), feed(tensor)});
     if (state_.emplace(made.name, made.value).second) return;
     throw Refusal{"has two tensors named " + files::excerpt(made.name)};
   }

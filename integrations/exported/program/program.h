@@ -114,6 +114,8 @@ struct Payload {
   int64_t extent = 0;  ///< From its first element to its last.
   bool requires_grad = false;
   std::string device;  ///< The type of the one that it was on.
+  bool is_parameter = false;
+  bool is_in_state_dict = false;
 };
 
 /// By name. Throws `FileError` for a tensor that is pickled, not dense or on the meta device.

@@ -1,5 +1,6 @@
 #include "integrations/exported/program/read_graph.h"
 
+#include <algorithm>
 #include <boost/algorithm/string/classification.hpp>
 #include <boost/algorithm/string/split.hpp>
 #include <cmath>
@@ -25,21 +26,33 @@ std::vector<std::string> split(const std::string& text, const char* separator) {
   return boost::split(parts, text, boost::is_any_of(separator));
 }
 
-/// In a stack trace, each frame's line of code follows its place. A custom function shows as a
-/// frame that calls `apply`, and a next one in `forward`.
-std::optional<std::string> custom_function_in(const std::string& trace) {
-  if (trace.find(".apply(") == std::string::npos) return {};
-  std::optional<std::string> call;
-  for (const std::string& line : split(trace, "\n")) {
-    if (line.find("File \"") == std::string::npos) {
-      if (line.find(".apply(") != std::string::npos)
-        call = line.substr(line.find_first_not_of(' '));
-    } else if (call && line.ends_with(" in forward")) {
-      return call;
-    } else {
-      call.reset();
+bool has(const std::string& text, const char* part) { return text.find(part) != std::string::npos; }
+
+/// The line of Python that shows a node to lie in a custom function. A strict export says so.
+/// Otherwise the stack trace has the frames that are named `forward`, each followed by its line,
+/// and one more of them than the calls of modules explain.
+std::optional<std::string> custom_function_of(const std::string& target, const Json& metadata) {
+  const std::vector<std::string> modules = split(metadata.value("nn_module_stack", ""), ";");
+  const auto is_users = [](const std::string& entry) { return !has(entry, ",torch.nn."); };
+  int64_t unexplained = -std::max<int64_t>(std::ranges::count_if(modules, is_users), 1);
+  std::string call;
+  std::string last;
+  for (const std::string& line : split(metadata.value("stack_trace", ""), "\n")) {
+    if (has(line, "File \"")) {
+      if (line.ends_with(" in forward") && !has(line, "torch/nn/") && !has(line, "torch/_") &&
+          !has(line, "torch/utils/") && !has(line, "<eval_with_key>")) {
+        ++unexplained;
+      }
+    } else if (const size_t start = line.find_first_not_of(' '); start != std::string::npos) {
+      if (!has(call, ".apply(")) call = last;
+      last = line.substr(start);
+      if (has(line, ".forward(")) --unexplained;
     }
   }
+  // One that returns its input leaves only this view.
+  if (has(target, "view_as") && has(last, ".apply(")) return last;
+  if (unexplained > 0 || has(metadata.value("source_fn_stack", ""), "autograd.Function"))
+    return call;
   return {};
 }
 
@@ -72,7 +85,11 @@ class GraphReader {
     const Json& metadata = json.at("metadata");
     made.calls = calls(metadata.value("nn_module_stack", ""));
     if (!program_.custom_function) {
-      program_.custom_function = custom_function_in(metadata.value("stack_trace", ""));
+      program_.custom_function = custom_function_of(made.target, metadata);
+    }
+    if (has(metadata.value("from_node", ""), "ExportedProgram.module()")) {
+      throw Refusal{"has been decomposed or exported twice, which loses detach() and no_grad",
+                    "save the result of torch.export.export as it is, without run_decompositions"};
     }
     return made;
   }

@@ -69,6 +69,7 @@ class LeafPaths {
   void add(const Json& tree, const std::vector<Variable>& paths) {
     if (tree.at("type").is_null()) {
       for (const Variable& path : paths) leaves_.emplace(path, count_);
+      leaves_.emplace(Variable{"flat_args", std::to_string(count_)}, count_);  // A strict export's.
       ++count_;
       return;
     }

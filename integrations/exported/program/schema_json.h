@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -39,6 +40,16 @@ inline const Json::object_t& members(const Json& object) {
   return object.get_ref<const Json::object_t&>();
 }
 inline const std::string& text_of(const Json& text) { return text.get_ref<const std::string&>(); }
+
+/// Of a module or a tensor.
+inline std::string dotted_name(const std::string& name) {
+  constexpr int64_t kMaxDepth = 100;
+  if (("." + name + ".").find("..") != std::string::npos ||
+      std::ranges::count(name, '.') >= kMaxDepth) {
+    throw Refusal{"has the impossible name " + files::excerpt(name)};
+  }
+  return name;
+}
 
 /// The tag and the content of one of the schema's unions.
 inline const std::pair<const std::string, Json>& choice_of(const Json& object) {

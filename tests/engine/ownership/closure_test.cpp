@@ -125,11 +125,13 @@ struct SharpnessAware : torch::optim::SGD {
 
   at::Tensor step(LossClosure closure) override {
     at::Tensor loss = closure();
+    std::vector<at::Tensor> memory;
+    for (const at::Tensor& each : parameters()) memory.push_back(each.data());
     std::vector<at::Tensor> moves;
     for (const at::Tensor& each : parameters())
       each.data().add_(moves.emplace_back(each.grad() * 1e-3));
     closure();
-    for (size_t i = 0; i < moves.size(); ++i) parameters()[i].data().sub_(moves[i]);
+    for (size_t i = 0; i < moves.size(); ++i) memory[i].sub_(moves[i]);
     SGD::step();
     return loss;
   }
@@ -148,6 +150,65 @@ TEST(AClosure, RunsAsOftenAsAnOptimizerOfOnesOwnAsks) {
   engine.step([&] { ++runs, run_batch(engine, *model); });
   EXPECT_EQ(runs, 2);
   EXPECT_TRUE(same_weights(engine.state_dict(), *plain, 1e-12));
+}
+
+TEST(AClosure, ThatOverflowsInALaterRunSkipsTheUpdateAndLowersTheScale) {
+  const auto model = seeded<Mlp>(0);
+  const OptimizerFactory make = [](const Groups& groups) {
+    return std::make_shared<SharpnessAware>(groups, 0.1);
+  };
+  Engine engine = Mode{.stage = 2, .dtype = at::kHalf}.engine(model, {"fp16.hysteresis=1"},
+                                                              {.optimizer = make});
+  const StateDict before = engine.state_dict();
+  int runs = 0;
+  engine.step([&] {
+    const at::Tensor loss = engine.forward([&] { return model->loss(next_batch(engine)); });
+    engine.backward(++runs == 2 && rank() == 0 ? loss * 1e9 : loss);
+  });
+  EXPECT_FALSE(engine.was_step_applied());
+  EXPECT_EQ(engine.loss_scale(), 128);
+  EXPECT_TRUE(identical(engine.state_dict(), before));
+}
+
+TEST(AClosure, MayNotSaveOrReplaceTheOptimizersState) {
+  const TemporaryFolder folder = TemporaryFolder::shared();
+  const auto model = poisson(world_size());
+  Engine engine = Mode().engine(model, {}, {.optimizer = lbfgs_over(*model)});
+  const std::vector<std::function<void()>> calls = {
+      [&] { engine.save_checkpoint(folder.path()); },
+      [&] { engine.load_checkpoint(folder.path()); }, [&] { engine.reset_optimizer_state({"*"}); },
+      [&] { engine.destroy(); }, [&] { engine.step([] {}); }};
+  engine.step([&] {
+    for (const auto& call : calls) EXPECT_THAT(refusal(call), HasSubstr("inside the closure"));
+    run_batch(engine, *model);
+  });
+  EXPECT_TRUE(engine.was_step_applied());
+}
+
+TEST(Lbfgs, LeavesAloneWhatIsFrozenInMidRun) {
+  const auto model = poisson(world_size());
+  Engine engine = Mode{.stage = 3}.engine(model, {}, {.optimizer = lbfgs_over(*model)});
+  step_with_closure(engine, *model);
+  engine.freeze({"0"});
+  const StateDict before = engine.state_dict();
+  step_with_closure(engine, *model);
+  EXPECT_TRUE(near(engine.get_parameter("0.weight"), before["0.weight"], 0));
+  EXPECT_FALSE(near(engine.get_parameter("1.weight"), before["1.weight"], 0));
+}
+
+TEST(Lbfgs, GoesOnInTheOtherPrecision) {
+  const TemporaryFolder folder = TemporaryFolder::shared();
+  double last = INFINITY;
+  for (const at::ScalarType dtype : {at::kFloat, at::kDouble, at::kFloat}) {
+    const auto model = seeded<Mlp>(0);
+    model->to(dtype);
+    Engine engine = Mode().engine(model, {}, {.optimizer = lbfgs_over(*model)});
+    engine.load_checkpoint(folder.path());
+    const double loss = step_with_closure(engine, *model);
+    EXPECT_LT(loss, last);
+    last = loss;
+    engine.save_checkpoint(folder.path());
+  }
 }
 
 TEST(Lbfgs, ResumesWithItsHistory) {

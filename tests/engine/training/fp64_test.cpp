@@ -66,6 +66,7 @@ TEST(Fp64, MayStandBesideFp32ButNotBeCastTo16Bits) {
   for_each_stage_and_offload([&](const Mode& mode) {
     const auto model = build();
     Engine engine = mode.engine(model);
+    EXPECT_EQ(engine.dtype(), at::kFloat);
     Reference reference(build());
     expect_parity(engine, *model, reference, 3);
     EXPECT_EQ(engine.get_parameter("1.weight").scalar_type(), at::kFloat);
