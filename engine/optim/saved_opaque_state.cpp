@@ -93,9 +93,9 @@ constexpr const char* kAsFp64 = "as fp64";
 
 /// Marks the tensors to cast, if just one of the two runs has the parameter in fp64.
 void follow_precision(const Reader& reader, Json& entry, const zero::Parameter& parameter) {
-  const std::string weights = checkpoints::kWeights + parameter.name;
-  if (!reader.manifest().at("tensors").contains(weights)) return;
-  const at::ScalarType saved = offload::full_precision(reader.at(weights).dtype);
+  const checkpoints::Stored* weights = reader.find(checkpoints::kWeights + parameter.name);
+  if (weights == nullptr) return;
+  const at::ScalarType saved = offload::full_precision(weights->dtype);
   if (saved == parameter.unit->full_precision()) return;
   for_each_tensor(entry, [&](Json& stand_in) {
     if (reader.at(stand_in["name"]).dtype == saved) stand_in[kAsFp64] = saved != at::kDouble;

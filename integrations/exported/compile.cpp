@@ -97,21 +97,9 @@ class Compiler {
  public:
   Compiler(const Program& program, std::string exported_on, const CheckpointOptions& recompute)
       : program_(program), exported_on_(std::move(exported_on)), recompute_(recompute) {
-    std::set<std::string> names;
-    for (const StateInput& each : program.state) names.insert(each.name);
-    std::map<std::string, size_t> modules;
-    for (const PythonModuleInfo& each : program.modules) modules.emplace(each.path, modules.size());
     for (const StateInput& each : program.state) {
       aliased_[each.value] = &each;
       state_.insert(each.value);
-      const size_t own = each.name.rfind('.') + 1;
-      const std::string name = each.name.substr(own);
-      const auto module = modules.find(each.name.substr(0, std::max<size_t>(own, 1) - 1));
-      const bool counts = name == "num_batches_tracked" &&
-                          names.contains(each.name.substr(0, own) + "running_mean");
-      if (module == modules.end() || !is_stock_norm(program.modules[module->second])) continue;
-      if (counts || name == "running_mean" || name == "running_var")
-        statistics_[&each] = module->second;
     }
   }
 
@@ -126,9 +114,12 @@ class Compiler {
   }
 
  private:
-  static bool is_stock_norm(const PythonModuleInfo& module) {
-    return module.class_name.find("BatchNorm") != std::string::npos ||
-           module.class_name.find("InstanceNorm") != std::string::npos;
+  bool is_statistic_of(size_t module, const StateInput& state) const {
+    const std::string& kind = program_.modules[module].class_name;
+    const std::string own = state.name.substr(state.name.rfind('.') + 1);
+    return (kind.find("BatchNorm") != std::string::npos ||
+            kind.find("InstanceNorm") != std::string::npos) &&
+           (own == "running_mean" || own == "running_var" || own == "num_batches_tracked");
   }
 
   /// Its nodes belong to the module `outer` unless they name one.
@@ -226,8 +217,7 @@ class Compiler {
   }
 
   std::optional<size_t> note_write(const StateInput& state, size_t module) {
-    if (const auto found = statistics_.find(&state); found != statistics_.end())
-      return found->second;
+    if (is_statistic_of(module, state)) return module;
     const std::string what = "changes " + files::excerpt(state.name);
     baked_in_.cannot_evaluate.push_back({module, what});
     if (!is_recomputed_) return {};
@@ -291,9 +281,8 @@ class Compiler {
   std::string exported_on_;
   CheckpointOptions recompute_;
   BakedIn baked_in_;
-  std::set<ValueId> state_;                         ///< The model's own tensors.
-  std::map<ValueId, const StateInput*> aliased_;    ///< Those, and what may be a view of one.
-  std::map<const StateInput*, size_t> statistics_;  ///< With their norms.
+  std::set<ValueId> state_;                       ///< The model's own tensors.
+  std::map<ValueId, const StateInput*> aliased_;  ///< Those, and what may be a view of one.
   bool is_recomputed_ = false;
 };
 

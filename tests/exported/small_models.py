@@ -144,7 +144,8 @@ def reverse(x):
 
 class Reversing(nn.Linear):
     def forward(self, x):
-        return reverse(super().forward(x)).sum()
+        y = super().forward(x)
+        return reverse(y).sum()
 
 
 class DropPath(nn.Module):

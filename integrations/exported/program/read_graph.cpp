@@ -46,7 +46,7 @@ std::optional<std::string> custom_function_of(const std::string& target, const J
     } else if (const size_t start = line.find_first_not_of(' '); start != std::string::npos) {
       if (!has(call, ".apply(")) call = last;
       last = line.substr(start);
-      if (has(line, ".forward(")) --unexplained;
+      if (has(line, ".forward(") && !has(line, ".apply(")) --unexplained;
     }
   }
   // One that returns its input leaves only this view.
