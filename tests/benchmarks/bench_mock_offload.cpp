@@ -145,7 +145,7 @@ int main(int argc, char** argv) try {
   using namespace tessera::bench;
   const std::string only = argc > 1 ? argv[1] : "";
   if (std::getenv("MOCK_PACE") == nullptr ||
-      (only != "" && only != "overlap" && only != "prefetch" && only != "placement")) {
+      (!only.empty() && only != "overlap" && only != "prefetch" && only != "placement")) {
     std::fprintf(stderr, "usage: ./dev bench mock_offload [overlap | prefetch | placement]\n");
     return 2;
   }

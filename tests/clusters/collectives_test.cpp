@@ -66,10 +66,11 @@ const Scenario kExchanges("exchanges", [](const std::string& /*argument*/) {
     if (stage == 0) continue;
     const std::string offload = "zero_optimization.offload_optimizer.";
     EXPECT_EQ(steady_exchanges(stage, {offload + "device=cpu"}), 3 + forward) << stage;
-    // One more confirms that every rank's disk has taken the update.
+    // One more confirms that every rank's disk has taken the update. At stage 3 the update is
+    // overlapped, and only its worker waits for that one.
     EXPECT_EQ(steady_exchanges(
                   stage, {offload + "device=nvme", offload + "nvme_path=" + swap.path().string()}),
-              4 + forward)
+              4)
         << stage;
   }
   const World world = World::from_environment();

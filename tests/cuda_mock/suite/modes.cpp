@@ -24,12 +24,14 @@ void run_phases(const std::string& mode, const Config& config,
     report_phase(mode + " " + name, work);
   };
   Learner first(config);
-  first.train(5);  // Until the order of collectives is known, and every buffer is made.
-  first.engine.wait_for_update();
-  phase("step", [&] {
+  // A forward beside the update would take the pool's buffers in an order that depends on timing.
+  const auto step = [&] {
     first.train(1);
     first.engine.wait_for_update();
-  });
+  };
+  // Until the order of collectives is known, and every buffer is made.
+  for (int i = 0; i < 5; ++i) step();
+  phase("step", step);
   const auto evaluate = [&] {
     const torch::NoGradGuard no_grad;
     first.loss();

@@ -242,13 +242,17 @@ TEST_P(ARank, WhoseSwapDiskFillsUpInAnUpdateEndsTheOthers) {
       const auto model = seeded<Mlp>(0, std::vector<int64_t>{201, 203});
       Engine engine = Mode{.stage = stage, .offload = Offload::nvme}.engine(model);
       run_batch(engine, *model);
+      const auto update = [&] {
+        engine.step();
+        if (stage == 3) engine.state_dict();  // There the update goes on after `step`.
+      };
       if (rank() != 1) {
-        EXPECT_THAT(refusal<PeerError>([&] { engine.step(); }), HasSubstr("Engine::step"));
+        EXPECT_THAT(refusal<PeerError>(update), HasSubstr("rank 1"));
         return;
       }
       signal(SIGXFSZ, SIG_IGN);
       limit_files_to(4096);
-      const std::string message = refusal<FileError>([&] { engine.step(); });
+      const std::string message = refusal<FileError>(update);
       limit_files_to(RLIM_INFINITY);
       EXPECT_THAT(message, HasSubstr("swap"));
     });
