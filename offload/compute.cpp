@@ -42,10 +42,12 @@ class Operands {
     return {tensor.mutable_data_ptr(), dtype};
   }
 
-  float* floats(const char* role, const at::Tensor& tensor, int64_t numel) {
-    const kernels::Output result = output(role, tensor, numel);
-    if (result.dtype != kernels::Dtype::fp32) {
-      refuse(role, " is ", tensor.scalar_type(), "; it must be Float or Double");
+  /// In the full precision of `master`.
+  float* floats(const char* role, const at::Tensor& tensor, const at::Tensor& master) {
+    const kernels::Output result = output(role, tensor, master.numel());
+    if (const at::ScalarType full = full_precision(master.scalar_type());
+        tensor.scalar_type() != full) {
+      refuse(role, " is ", tensor.scalar_type(), "; it must be ", full);
     }
     return static_cast<float*>(result.data);
   }
@@ -90,7 +92,7 @@ class Operands {
 
 kernels::UpdateJob update_job(const TensorUpdate& job, Operands& operands) {
   const int64_t numel = job.master.numel();
-  float* master = operands.floats("the master", job.master, numel);
+  float* master = operands.floats("the master", job.master, job.master);
   kernels::UpdateJob result{.rule = job.rule,
                             .step = job.step,
                             .numel = numel,
@@ -104,7 +106,7 @@ kernels::UpdateJob update_job(const TensorUpdate& job, Operands& operands) {
                             .adopt_edits = job.adopt_edits};
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
     if (const char* name = kernels::state_spec(job.rule).names.at(slot)) {
-      result.state[slot] = operands.floats(name, job.state[slot], numel);
+      result.state[slot] = operands.floats(name, job.state[slot], job.master);
     }
   }
   return result;

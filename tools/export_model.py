@@ -160,7 +160,6 @@ def difference(model: Any, runnable: Any) -> str | None:
 
 
 def changes_buffers(model: Any, runnable: Any) -> bool:
-    """tessera cannot tell whether Python would do that in evaluation too."""
     before = [buffer._version for buffer in runnable.buffers()]
     with torch.no_grad():
         runnable(tokens_for(model, EXAMPLE), **ARGUMENTS)
@@ -170,7 +169,9 @@ def changes_buffers(model: Any, runnable: Any) -> bool:
 def require_same(model: Any, runnable: Any) -> None:
     if what := difference(model, runnable):
         mode = "training" if model.training else "evaluation"
-        raise Refusal(f"in {mode}, the export differs from Python in {what}; tessera cannot train it")
+        raise Refusal(
+            f"in {mode}, the export differs from Python in {what}; tessera cannot train it"
+        )
 
 
 def save(program: Any, output: Path, source: Path) -> None:
@@ -194,16 +195,17 @@ def run(options: argparse.Namespace) -> str:
     runnable = program.module()
     require_same(model, runnable)
     with as_in_evaluation(runnable) as is_deterministic:
-        serves_both = is_deterministic and not difference(model.eval(), runnable)
-    serves_both &= not changes_buffers(model, runnable)
-    programs = {output: program}
+        serves_both = not difference(model.eval(), runnable)
+    programs, flags = {output: program}, f"--model {output}"
     if not serves_both:
         programs[second] = export(model.eval())
         require_same(model, programs[second].module())
+        flags += f" --eval-model {second}"
+    elif not is_deterministic or changes_buffers(model, runnable):
+        flags += f" --eval-model {output}"  # This tells tessera that evaluation does so too.
     output.parent.mkdir(parents=True, exist_ok=True)
     for path, each in programs.items():
         save(each, path, Path(options.model))
-    flags = f"--model {output}" + ("" if serves_both else f" --eval-model {second}")
     return flags if options.dtype == "fp32" else f"{flags} --set {options.dtype}.enabled=true"
 
 

@@ -8,7 +8,10 @@ namespace tessera::exported {
 namespace {
 
 void assign(const Argument& target, c10::IValue value, Frame& frame) {
-  if (target.kind == Argument::Kind::value) frame.values[target.value] = std::move(value);
+  if (target.kind == Argument::Kind::value) {
+    frame.values[target.value] = std::move(value);
+    return;
+  }
   if (target.kind != Argument::Kind::list) return;
   const c10::ArrayRef<c10::IValue> items = value.toListRef();
   TORCH_CHECK(items.size() == target.items.size(), "a list has ", items.size(),

@@ -207,7 +207,6 @@ class Pt2Forward final : public Forward {
 std::unique_ptr<Forward> load_pt2(const std::shared_ptr<const Archive>& archive,
                                   const ExportedOptions& options,
                                   std::shared_ptr<PythonModel>& model) {
-  using Kind = StateInput::Kind;
   const zero::PauseInterception pause;  // The caller may be inside build_deferred.
   Program program = archive->program();
   const Payloads payloads = archive->payloads();
@@ -221,17 +220,17 @@ std::unique_ptr<Forward> load_pt2(const std::shared_ptr<const Archive>& archive,
   TensorReader reader(archive, options.deferred);
   const auto add = [&](const StateInput& input, const Payload& payload) {
     at::Tensor tensor = reader.read(input, payload);
-    if (input.kind == Kind::parameter) {
+    if (input.kind == StateInput::Kind::parameter) {
       model->add_parameter(input.name, tensor);
-    } else if (input.kind != Kind::constant) {
-      model->add_buffer(input.name, tensor, /*persistent=*/input.kind == Kind::buffer);
+    } else if (input.kind != StateInput::Kind::constant) {
+      model->add_buffer(input.name, tensor, /*persistent=*/input.kind == StateInput::Kind::buffer);
     }
     return tensor;
   };
   std::vector<at::Tensor> state;
   for (const StateInput& each : program.state) {
     const Payload& payload = payload_of(payloads, each);
-    if (!is_first && each.kind != Kind::constant) {
+    if (!is_first && each.kind != StateInput::Kind::constant) {
       state.push_back(model->tensor_named(each.name, payload.sizes));
       continue;
     }
@@ -240,7 +239,8 @@ std::unique_ptr<Forward> load_pt2(const std::shared_ptr<const Archive>& archive,
   // A strict export's graph lacks the unused tensors, and the further names of tied ones.
   for (const auto& [name, payload] : payloads) {
     if (!is_first || !payload.is_in_state_dict || model->has_tensor(name)) continue;
-    add({payload.is_parameter ? Kind::parameter : Kind::buffer, name}, payload);
+    add({payload.is_parameter ? StateInput::Kind::parameter : StateInput::Kind::buffer, name},
+        payload);
   }
   const std::string exported_on =
       program.state.empty() ? "cpu" : payload_of(payloads, program.state.front()).device;

@@ -34,7 +34,8 @@ class FromPythonAndBack(unittest.TestCase):
         self.folder = Path(folder.name)
         (self.folder / "model.py").write_text(model)
         (self.folder / "ds_config.json").write_text(blocks_in("json", page)[0].text)
-        (self.folder / "safetensors").symlink_to(SAFETENSORS)
+        for package in ("safetensors", "packaging"):
+            (self.folder / package).symlink_to(SAFETENSORS.with_name(package))
         (self.folder / "build").mkdir()
         (self.folder / "build/my_trainer").symlink_to(PROGRAM)
 

@@ -35,14 +35,18 @@ def step_of_all_ranks(model, loss_of, batches, step):
         (losses[-1] / RANKS).backward()
         ends.append({name: buffer.clone() for name, buffer in model.named_buffers()})
     for name, buffer in model.named_buffers():
-        buffer.copy_(sum(end[name] for end in ends) / RANKS if "running_" in name else ends[0][name])
+        buffer.copy_(
+            sum(end[name] for end in ends) / RANKS if "running_" in name else ends[0][name]
+        )
     return torch.stack(losses).detach()
 
 
 def record_run(path, model, new_batch, loss_of=None, rate=1e-3):
     """`new_batch` takes the batch size and the length. Exports are made at 3 and 7."""
     loss_of = loss_of or (lambda batch: model(*batch))
-    batches = [[new_batch(2 + step % 2 * 2, 9 + step) for _ in range(RANKS)] for step in range(STEPS)]
+    batches = [
+        [new_batch(2 + step % 2 * 2, 9 + step) for _ in range(RANKS)] for step in range(STEPS)
+    ]
     held_out = new_batch(1, 5)
     record = {"rate": torch.tensor(rate, dtype=torch.float64)}
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, eps=1e-6, weight_decay=0.01)

@@ -10,7 +10,9 @@ VOCAB, WIDTH = 256, 16
 class Convolutional(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body = nn.Sequential(nn.Conv1d(2, 4, 3, bias=False), nn.BatchNorm1d(4), nn.Dropout(0.3))
+        self.body = nn.Sequential(
+            nn.Conv1d(2, 4, 3, bias=False), nn.BatchNorm1d(4), nn.Dropout(0.3)
+        )
         self.head = nn.Linear(4, 1)
 
     def forward(self, signal, target):
@@ -87,7 +89,9 @@ class Branching(nn.Module):
         if self.training:
             self.calls += 1
             x = x + torch.randn_like(x)
-        y = torch.cond(target.sum() > 0, lambda x: self.left(x), lambda x: self.right(x).sin(), (x,))
+        y = torch.cond(
+            target.sum() > 0, lambda x: self.left(x), lambda x: self.right(x).sin(), (x,)
+        )
         with torch.no_grad():
             level = self.left(x).abs()
         return (y + level - target).square().mean() / (1 + self.calls)

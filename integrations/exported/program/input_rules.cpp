@@ -13,7 +13,7 @@ using Symbols = std::map<std::string, int64_t>;
 
 constexpr const char* kExportAgain = ", or export the model with dynamic_shapes that allow it";
 
-std::string text_of(std::span<const int64_t> sizes) {
+std::string shape_text(std::span<const int64_t> sizes) {
   std::string text;
   for (const int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "[" + text + "]";
@@ -71,7 +71,7 @@ std::optional<std::string> objection(const InputRules& rules, const Expression& 
 void check_sizes(const InputRules& rules, std::span<const InputShape> given) {
   const auto refuse = [&](size_t input, const std::string& need) {
     throw UsageError("the exported model's " + rules.title(input) + " has the shape " +
-                     text_of(given[input].sizes) + ", and " + need + "; change the input" +
+                     shape_text(given[input].sizes) + ", and " + need + "; change the input" +
                      kExportAgain);
   };
   const auto each_size = [&](const auto& visit) {
@@ -122,10 +122,10 @@ void InputRules::check(std::span<const InputShape> given) const {
     if (is_true(condition.evaluate(read))) continue;
     std::string shapes;
     for (size_t input = 0; input < given.size(); ++input) {
-      shapes += ", " + title(input) + " is " + text_of(given[input].sizes);
+      shapes += ", " + title(input) + " is " + shape_text(given[input].sizes);
     }
-    throw UsageError("the model was exported for inputs where " + text + shapes +
-                     "; change the inputs" + kExportAgain);
+    throw UsageError("the model was exported for inputs where " +
+                     shapes.insert(0, text).append("; change the inputs").append(kExportAgain));
   }
 }
 

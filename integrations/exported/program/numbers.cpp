@@ -21,13 +21,13 @@ void require(bool condition, const char* cause) {
 
 bool is_real(const Number& number) { return std::holds_alternative<double>(number); }
 
-double real_of(const Number& number) {
+double to_real(const Number& number) {
   return std::visit([](auto value) { return static_cast<double>(value); }, number);
 }
 
 /// Truncates.
-int64_t integer_of(const Number& number) {
-  require(!is_real(number) || std::abs(real_of(number)) < 0x1p63, "overflows");
+int64_t to_integer(const Number& number) {
+  require(!is_real(number) || std::abs(to_real(number)) < 0x1p63, "overflows");
   return std::visit([](auto value) { return static_cast<int64_t>(value); }, number);
 }
 
@@ -41,8 +41,8 @@ Number result(Wide value) {
 /// Calls `operation` with two doubles if either is one, and otherwise with two integers.
 template <class Operation>
 Number promoted(const Number& a, const Number& b) {
-  if (is_real(a) || is_real(b)) return result(Operation()(real_of(a), real_of(b)));
-  return result(Operation()(Wide{integer_of(a)}, Wide{integer_of(b)}));
+  if (is_real(a) || is_real(b)) return result(Operation()(to_real(a), to_real(b)));
+  return result(Operation()(Wide{to_integer(a)}, Wide{to_integer(b)}));
 }
 
 /// It has the sign of the divisor.
@@ -66,14 +66,14 @@ struct FloorDivide {
 };
 
 Number divide(const Number& a, const Number& b) {
-  require(real_of(b) != 0, "divides by zero");
-  return real_of(a) / real_of(b);
+  require(to_real(b) != 0, "divides by zero");
+  return to_real(a) / to_real(b);
 }
 
 Number power(const Number& a, const Number& b) {
-  if (is_real(a) || is_real(b) || integer_of(b) < 0) return std::pow(real_of(a), real_of(b));
+  if (is_real(a) || is_real(b) || to_integer(b) < 0) return std::pow(to_real(a), to_real(b));
   // Past 64 factors, only the parity can matter to a result that fits.
-  const int64_t factors = std::min<int64_t>(integer_of(b), 64 + (integer_of(b) % 2));
+  const int64_t factors = std::min<int64_t>(to_integer(b), 64 + (to_integer(b) % 2));
   Number product = int64_t{1};
   for (int64_t i = 0; i < factors; ++i) product = promoted<std::multiplies<>>(product, a);
   return product;
@@ -81,27 +81,27 @@ Number power(const Number& a, const Number& b) {
 
 template <class Operation>
 Number bitwise(const Number& a, const Number& b) {
-  const int64_t bits = Operation()(integer_of(a), integer_of(b));
+  const int64_t bits = Operation()(to_integer(a), to_integer(b));
   const bool logical = std::holds_alternative<bool>(a) && std::holds_alternative<bool>(b);
   return logical ? Number(bits != 0) : Number(bits);
 }
 
 template <class Operation>
 Number shift(const Number& a, const Number& b) {
-  require(integer_of(b) >= 0, "shifts by a negative count");
+  require(to_integer(b) >= 0, "shifts by a negative count");
   return promoted<Operation>(a, power(int64_t{2}, b));
 }
 
 template <class Comparison>
 Number extreme(const Number& a, const Number& b) {
   const Number& chosen = is_true(promoted<Comparison>(b, a)) ? b : a;
-  return is_real(a) || is_real(b) ? Number(real_of(chosen)) : chosen;
+  return is_real(a) || is_real(b) ? Number(to_real(chosen)) : chosen;
 }
 
 Number negate(const Number& a) { return promoted<std::minus<>>(int64_t{0}, a); }
 
 Number whole(const Number& a, double (*round)(double)) {
-  return integer_of(is_real(a) ? Number(round(real_of(a))) : a);
+  return to_integer(is_real(a) ? Number(round(to_real(a))) : a);
 }
 
 using Names = std::initializer_list<std::string_view>;
@@ -119,10 +119,10 @@ struct Binary {
 const Unary kUnary[] = {
     {{"pos", "Integer"}, [](const Number& a) { return a; }},
     {{"neg"}, &negate},
-    {{"abs"}, [](const Number& a) { return real_of(a) < 0 ? negate(a) : a; }},
+    {{"abs"}, [](const Number& a) { return to_real(a) < 0 ? negate(a) : a; }},
     {{"not", "sym_not"}, [](const Number& a) { return Number(!is_true(a)); }},
-    {{"float", "sym_float"}, [](const Number& a) { return Number(real_of(a)); }},
-    {{"int", "sym_int", "trunc"}, [](const Number& a) { return Number(integer_of(a)); }},
+    {{"float", "sym_float"}, [](const Number& a) { return Number(to_real(a)); }},
+    {{"int", "sym_int", "trunc"}, [](const Number& a) { return Number(to_integer(a)); }},
     {{"floor"}, [](const Number& a) { return whole(a, std::floor); }},
     {{"ceil"}, [](const Number& a) { return whole(a, std::ceil); }},
     {{"round"}, [](const Number& a) { return whole(a, std::nearbyint); }},
@@ -151,7 +151,7 @@ const Binary kBinary[] = {{{"add", "Add"}, &promoted<std::plus<>>},
 
 }  // namespace
 
-bool is_true(const Number& number) { return real_of(number) != 0; }
+bool is_true(const Number& number) { return to_real(number) != 0; }
 
 NumberFunction number_function(std::string_view name, size_t arguments) {
   for (const std::string_view module : {"_operator.", "builtins.", "math.", "torch."}) {

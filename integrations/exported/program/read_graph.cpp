@@ -1,9 +1,9 @@
 #include "integrations/exported/program/read_graph.h"
 
 #include <algorithm>
-#include <boost/algorithm/string/classification.hpp>
-#include <boost/algorithm/string/split.hpp>
 #include <cmath>
+#include <sstream>
+#include <utility>
 
 namespace tessera::exported {
 namespace {
@@ -21,9 +21,11 @@ double real_of(const Json& number) {
   return number == "NaN" ? NAN : number.get<double>();
 }
 
-std::vector<std::string> split(const std::string& text, const char* separator) {
+std::vector<std::string> split(const std::string& text, char separator) {
   std::vector<std::string> parts;
-  return boost::split(parts, text, boost::is_any_of(separator));
+  std::istringstream stream(text);
+  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
+  return parts;
 }
 
 bool has(const std::string& text, const char* part) { return text.find(part) != std::string::npos; }
@@ -32,20 +34,21 @@ bool has(const std::string& text, const char* part) { return text.find(part) != 
 /// Otherwise the stack trace has the frames that are named `forward`, each followed by its line,
 /// and one more of them than the calls of modules explain.
 std::optional<std::string> custom_function_of(const std::string& target, const Json& metadata) {
-  const std::vector<std::string> modules = split(metadata.value("nn_module_stack", ""), ";");
+  const std::vector<std::string> modules = split(metadata.value("nn_module_stack", ""), ';');
   const auto is_users = [](const std::string& entry) { return !has(entry, ",torch.nn."); };
   int64_t unexplained = -std::max<int64_t>(std::ranges::count_if(modules, is_users), 1);
   std::string call;
   std::string last;
-  for (const std::string& line : split(metadata.value("stack_trace", ""), "\n")) {
+  bool counts = false;
+  for (const std::string& line : split(metadata.value("stack_trace", ""), '\n')) {
     if (has(line, "File \"")) {
-      if (line.ends_with(" in forward") && !has(line, "torch/nn/") && !has(line, "torch/_") &&
-          !has(line, "torch/utils/") && !has(line, "<eval_with_key>")) {
-        ++unexplained;
-      }
+      counts = line.ends_with(" in forward") && !has(line, "torch/nn/") && !has(line, "torch/_") &&
+               !has(line, "torch/utils/") && !has(line, "<eval_with_key>");
     } else if (const size_t start = line.find_first_not_of(' '); start != std::string::npos) {
       if (!has(call, ".apply(")) call = last;
       last = line.substr(start);
+      // transformers wraps some functions in modules that belong to no model.
+      if (std::exchange(counts, false) && !has(line, "func(*args, **kwargs)")) ++unexplained;
       if (has(line, ".forward(") && !has(line, ".apply(")) --unexplained;
     }
   }
@@ -97,8 +100,8 @@ class GraphReader {
   /// From "key,path,class;key,path,class". Export's own passes leave entries that name no module.
   std::vector<ModuleCall> calls(const std::string& stack) {
     std::vector<ModuleCall> all;
-    for (const std::string& entry : split(stack, ";")) {
-      const std::vector<std::string> fields = split(entry, ",");
+    for (const std::string& entry : split(stack, ';')) {
+      const std::vector<std::string> fields = split(entry, ',');
       const auto module = fields.size() == 3 ? modules_.find(fields[1]) : modules_.end();
       if (module == modules_.end()) continue;
       program_.modules[module->second].class_name = fields[2].substr(fields[2].rfind('.') + 1);

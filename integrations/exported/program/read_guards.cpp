@@ -127,16 +127,18 @@ void read_guards(const std::filesystem::path& file, const Json& program,
   if (guards.empty()) return;
   const LeafPaths paths(file, program.at("graph_module"));
   for (const Json& guard : elements(guards)) {
-    const Refusal unknown{"has a condition on its inputs that tessera cannot check, " +
-                              files::excerpt(text_of(guard)),
-                          "export the model with fixed sizes, or with its inputs as plain tensors"};
+    const auto unknown = [&] {
+      return Refusal{"has a condition on its inputs that tessera cannot check, " +
+                         files::excerpt(text_of(guard)),
+                     "export the model with fixed sizes, or with its inputs as plain tensors"};
+    };
     std::optional<Expression> condition = Expression::parse(text_of(guard));
-    if (!condition) throw unknown;
+    if (!condition) throw unknown();
     for (const Variable& variable : condition->variables()) {
       const auto found = paths.find(variable);
-      if (!found || found->first >= leaves.size()) throw unknown;
+      if (!found || found->first >= leaves.size()) throw unknown();
       const std::optional<Reading> reading = reading_of(leaves[found->first], found->second, rules);
-      if (!reading) throw unknown;
+      if (!reading) throw unknown();
       rules.readings[variable] = *reading;
     }
     rules.guards.push_back({text_of(guard), std::move(*condition)});
