@@ -150,7 +150,7 @@ void SavedModel::plan_tensors(LoadPlan& plan, checkpoints::Catalogue catalogue,
   if (!report.excluded.empty()) {
     plan.log_later(LogLevel::notice, "the checkpoint was saved without frozen parameters, and " +
                                          sample_of(report.excluded) +
-                                         " keep their values; fill them as the saved run did");
+                                         " keep their values, which must be the saved run's");
   }
   for (const auto& entry : catalogue) report.unexpected.push_back(entry.first);
   if (strictness == nullptr || (report.missing.empty() && report.unexpected.empty())) return;

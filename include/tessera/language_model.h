@@ -21,6 +21,17 @@ class Engine;
 /// A target that the loss leaves out.
 inline constexpr int64_t kIgnoredTarget = -100;
 
+/// Sequences of one or more records each. All three are int64 [batch, time], best on the host.
+struct TokenBatch {
+  /// The number of targets that count, as the weight of the loss.
+  double weight() const { return targets.ne(kIgnoredTarget).sum().item<double>(); }
+
+  at::Tensor tokens;
+  at::Tensor targets;  ///< The token that follows each, or `kIgnoredTarget`.
+  /// They count up from 0 in each record. Undefined if each sequence is one record.
+  at::Tensor positions = {};
+};
+
 /// A causal language model, under Hugging Face's parameter names and shapes.
 class TESSERA_API LanguageModel : public torch::nn::Module {
  public:
@@ -29,11 +40,20 @@ class TESSERA_API LanguageModel : public torch::nn::Module {
 
   /// The mean cross-entropy, in fp32. `targets` holds the token that follows each of `tokens`, or
   /// `kIgnoredTarget`. If all are ignored, the loss is 0.
+  ///
+  /// The built-in models never hold all the logits, and have no second derivative of this loss. If
+  /// `targets` is on the host, they compute no logits for those that are ignored.
   at::Tensor loss(const at::Tensor& tokens, const at::Tensor& targets);
+  /// The same, as if each record were a sequence of its own. It moves the batch to the model.
+  at::Tensor loss(const TokenBatch& batch);
 
   virtual int64_t vocab() const = 0;
   /// The longest sequence that it takes: `max_position_embeddings`, or more with RoPE scaling.
   virtual int64_t positions() const = 0;
+
+ protected:
+  /// By default it calls `forward`, and refuses several records in a sequence.
+  virtual at::Tensor mean_loss(const TokenBatch& batch);
 };
 
 /// Low-rank adapters. A layer's weight W acts as W + (alpha / rank) B A, and only A and B train.
@@ -44,6 +64,7 @@ struct LoraOptions {
   /// Ends of layers' names, such as "q_proj" or "attn.c_proj". By default, every linear layer of
   /// the blocks.
   std::vector<std::string> targets = {};
+  double dropout = 0;  ///< Of the adapters' inputs.
 };
 
 struct PretrainedOptions {
@@ -56,10 +77,15 @@ struct PretrainedOptions {
   /// The weights have no memory until `Engine::initialize`, which gives each rank its share alone.
   /// False makes an ordinary fp32 model, which also works without an engine.
   bool deferred = true;
+  /// For a PEFT adapter: the folder of its base model, in place of the one that it names.
+  std::filesystem::path base = {};
 };
 
-/// The GPT-2, Llama, Mistral or Qwen2 model of a Hugging Face folder, in training mode. Throws
-/// `UsageError` for a folder that it does not support, and `FileError` for a damaged one.
+/// The GPT-2, Llama, Mistral, Qwen2 or Qwen3 model of a Hugging Face folder, in training mode.
+/// Throws `UsageError` for a folder that it does not support, and `FileError` for a damaged one.
+///
+/// For the folder of a PEFT LoRA adapter, it is the base model, frozen, with that adapter. The base
+/// is `options.base`, or else the model in the same folder, or else the folder that it names.
 ///
 /// The weights are model.safetensors, shards with an index, or what `transformers_weights` in
 /// config.json names. A tied head may be stored as the embedding, as `lm_head.weight`, or as both
@@ -88,5 +114,9 @@ struct SavePretrainedOptions {
 /// without a tokenizer.
 TESSERA_API void save_pretrained(Engine& engine, const std::filesystem::path& folder,
                                  const SavePretrainedOptions& options = {});
+
+/// Collective. Likewise writes the model's adapters alone, in fp32, as a folder that PEFT loads.
+/// It refuses a model in which anything else trains.
+TESSERA_API void save_adapter(Engine& engine, const std::filesystem::path& folder);
 
 }  // namespace tessera

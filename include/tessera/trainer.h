@@ -61,6 +61,15 @@ struct TrainerOptions {
   Config client_state = {};
   /// False leaves out the checkpoint at the end, unless there is `save_every` or a stop.
   bool save_at_end = true;
+  /// As in `SaveOptions`. A resumed run must start from the same frozen weights.
+  bool exclude_frozen_parameters = false;
+};
+
+/// The evaluation in training that was best by `TrainerArguments::best_metric`.
+struct BestCheckpoint {
+  int64_t step = 0;
+  double value = 0;
+  std::filesystem::path path = {};  ///< Empty without an output folder.
 };
 
 /// Runs the training loop over an `Engine`. If a task or a callback throws on one rank, the others
@@ -75,8 +84,8 @@ class TESSERA_API Trainer {
   Trainer& operator=(const Trainer&) = delete;
   virtual ~Trainer();
 
-  /// Collective. Resumes if asked to, and trains to the end. False if `stop` ended it early; a
-  /// further call then goes on.
+  /// Collective. Resumes if asked to, and trains to the end, or until its patience runs out. False
+  /// if `stop` ended it early; a further call then goes on.
   bool train();
   /// Collective. Scores every sample once, without gradients and with the modules in evaluation
   /// mode. Without a task it takes that of the options, and tells the monitors and callbacks.
@@ -87,6 +96,12 @@ class TESSERA_API Trainer {
   /// Ends training on all ranks after the present step, with a checkpoint if there is an output
   /// folder. One rank may call it alone, from any thread or a signal handler.
   void stop() noexcept;
+
+  /// That of the run which it resumes counts too.
+  const std::optional<BestCheckpoint>& best() const;
+  /// Collective. Gives the model the weights and buffers of that checkpoint, to evaluate or export
+  /// them. The optimizer's state and the counters stay those of the last step.
+  void load_best();
 
   /// The first call initializes it, and is collective. Register states or an `Ema` before `train`.
   Engine& engine();

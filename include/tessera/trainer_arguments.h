@@ -68,6 +68,15 @@ struct TESSERA_API TrainerArguments {
   /// Of one rank. By default the micro-batch.
   std::optional<int64_t> eval_batch_size = {};
 
+  /// The evaluation metric that tells the best checkpoint: "loss", or a name after "min:" or
+  /// "max:". That checkpoint has the tag "best", and `keep_last` never removes it.
+  std::optional<std::string> best_metric = {};
+  /// Ends training after so many evaluations in a row that do not improve that metric, by default
+  /// the loss, by more than `min_delta`. 0 never does. A resumed run keeps these three values and
+  /// its count, so one that has stopped goes on only with more patience.
+  std::optional<int64_t> patience = {};
+  std::optional<double> min_delta = {};
+
   /// Saves after every so many steps, and not only at the end.
   std::optional<int64_t> save_every = {};
   /// Checkpoints to keep. 0 keeps all.

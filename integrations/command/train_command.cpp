@@ -4,6 +4,7 @@
 #include "integrations/command/commands.h"
 #include "integrations/command/options.h"
 #include "integrations/command/relaunch.h"
+#include "integrations/command/train/lora_flag.h"
 #include "integrations/command/train/train.h"
 #include "integrations/launch/launch.h"
 
@@ -25,6 +26,14 @@ int train(const Arguments& arguments) {
       "gpt:layers=4,width=128,heads=4,vocab=256");
   add("eval-model", po::value(&request.eval_model)->value_name("FILE"),
       "a second .pt2 file of the model, exported in evaluation mode");
+  add("lora",
+      po::value<std::string>()
+          ->implicit_value("", "")
+          ->value_name("SETTINGS")
+          ->notifier([&](const std::string& text) { request.lora = training::parse_lora(text); }),
+      "train LoRA adapters alone: rank=8,alpha=16,targets=q_proj+v_proj,dropout=0, each optional");
+  add("base-model", po::value(&request.base_model)->value_name("FOLDER"),
+      "where --model is a PEFT adapter, its base model");
   add("seq-len", defaulted(request.seq_len, "N"), "tokens per sequence");
   add("ranks", po::value(&ranks)->value_name("N"),
       "processes to start on this machine; by default one, or those of the launcher");
@@ -32,7 +41,7 @@ int train(const Arguments& arguments) {
       "how long a rank waits for another before the run fails");
   add("no-dropout", po::bool_switch(&request.no_dropout), "turn the model's dropout off");
   add("export", po::bool_switch(&request.exports),
-      "write the built-in GPT too as a Hugging Face folder");
+      "write a Hugging Face folder of the built-in GPT too, or with the adapters merged");
   add("sample", defaulted(request.sample_bytes, "N"), "bytes of text to generate at the end");
   request.arguments.add_flags(options.described());
   if (!options.parse(arguments)) return 0;

@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 #include <system_error>
+#include <utility>
 
 #include "engine/files/file.h"
 #include "tessera/error.h"
@@ -24,12 +25,16 @@ struct TokenFileHeader {
   uint32_t version;
   uint32_t vocab;
   uint64_t tokens;
+  uint64_t records;  ///< Not in format 1.
+
+  int64_t bytes() const { return version == 1 ? 24 : 32; }
 };
-static_assert(sizeof(TokenFileHeader) == 24);
+static_assert(sizeof(TokenFileHeader) == 32);
 
 // No UTF-8 text starts with its first byte.
 constexpr std::string_view kTokenMagic = "\x89TOKENS\n";
 constexpr uint32_t kMaskBit = 1U << 31;
+constexpr uint64_t kRunsOnBit = uint64_t{1} << 63;
 /// Models round their vocabulary up past their tokenizer's, by no more than this. For one that
 /// pads more, tools/make_tokens.py records the model's size.
 constexpr int64_t kMostVocabPadding = 1024;
@@ -41,33 +46,52 @@ TokenFileHeader read_token_header(const files::InputFile& file) {
                      "' is not a token file; make one from text with tools/make_tokens.py");
   }
   TokenFileHeader header{};
-  file.read(0, std::as_writable_bytes(std::span(&header, 1)));
-  if (header.version != 1) {
-    files::refuse_file(file.path(),
-                       "has version " + std::to_string(header.version) + " of the format, not 1",
-                       kMakeAgain);
+  const std::span into = std::as_writable_bytes(std::span(&header, 1));
+  file.read(0, into.first(offsetof(TokenFileHeader, records)));
+  if (header.version == 2) {
+    file.read(0, into);
+  } else if (header.version != 1) {
+    files::refuse_file(
+        file.path(), "has version " + std::to_string(header.version) + " of the format, not 1 or 2",
+        kMakeAgain);
   }
   if (header.vocab == 0 || header.vocab > kMaskBit) {
     files::refuse_file(file.path(), "has an impossible size of vocabulary", kMakeAgain);
   }
-  const uint64_t bytes = file.size() - sizeof(header);
-  if (bytes % sizeof(uint32_t) != 0 || bytes / sizeof(uint32_t) != header.tokens) {
+  const uint64_t bytes = file.size() - header.bytes();
+  if (__uint128_t{header.tokens} * sizeof(uint32_t) +
+          __uint128_t{header.records} * sizeof(uint64_t) !=
+      bytes) {
     files::refuse_file(file.path(),
                        "has " + std::to_string(bytes) + " bytes where its header promises " +
-                           std::to_string(header.tokens) + " tokens of 4 bytes",
+                           std::to_string(header.tokens) + " tokens of 4 bytes" +
+                           (header.records > 0 ? " and their records" : ""),
                        kMakeAgain);
   }
   return header;
 }
 
-std::shared_ptr<const uint32_t> map_tokens(const files::InputFile& file) {
+std::vector<uint64_t> read_ends(const files::InputFile& file, const TokenFileHeader& header) {
+  if (header.version == 1 && header.tokens > 0) return {header.tokens | kRunsOnBit};
+  std::vector<uint64_t> ends(header.records);
+  const std::span bytes = std::as_writable_bytes(std::span(ends));
+  file.read(file.size() - std::ssize(bytes), bytes);
+  uint64_t last = 0;
+  const auto rises = [&](uint64_t end) {
+    return std::exchange(last, end & ~kRunsOnBit) < (end & ~kRunsOnBit);
+  };
+  if (std::ranges::all_of(ends, rises) && last == header.tokens) return ends;
+  files::refuse_file(file.path(), "has records that do not cover its tokens in order", kMakeAgain);
+}
+
+std::shared_ptr<const uint32_t> map_tokens(const files::InputFile& file, int64_t header_bytes) {
   const auto bytes = static_cast<size_t>(file.size());
   void* start = mmap(nullptr, bytes, PROT_READ, MAP_SHARED, file.descriptor(), 0);
   if (start == MAP_FAILED) {
     files::refuse_file(file.path(), "cannot be mapped: " + std::generic_category().message(errno),
                        "copy it to a local disk, or raise the limit on address space");
   }
-  return {static_cast<const uint32_t*>(start) + sizeof(TokenFileHeader) / sizeof(uint32_t),
+  return {reinterpret_cast<const uint32_t*>(static_cast<const std::byte*>(start) + header_bytes),
           [start, bytes](const uint32_t* /*tokens*/) { munmap(start, bytes); }};
 }
 
@@ -97,7 +121,16 @@ TokenFile::TokenFile(const std::filesystem::path& path) : path_(path) {
   const TokenFileHeader header = read_token_header(file);
   size_ = static_cast<int64_t>(header.tokens);
   vocab_ = header.vocab;
-  tokens_ = map_tokens(file);
+  tokens_ = map_tokens(file, header.bytes());
+  ends_ = std::make_shared<const std::vector<uint64_t>>(read_ends(file, header));
+}
+
+Record TokenFile::record(size_t index) const {
+  const auto end_of = [this](size_t each) {
+    return static_cast<int64_t>(ends_->at(each) & ~kRunsOnBit);
+  };
+  const int64_t first = index > 0 ? end_of(index - 1) : 0;
+  return {{first, end_of(index) - first - 1}, (ends_->at(index) & kRunsOnBit) != 0};
 }
 
 void TokenFile::require_vocab(int64_t model_vocab) const {
@@ -108,21 +141,7 @@ void TokenFile::require_vocab(int64_t model_vocab) const {
                      "make it with this model's own tokenizer");
 }
 
-size_t TokenFile::sequences(int64_t length) const {
-  if (length < 1) {
-    throw UsageError("the sequence length must be at least 1, not " + std::to_string(length));
-  }
-  return size_ < 2 ? 0 : static_cast<size_t>((size_ - 2) / length + 1);
-}
-
-void TokenFile::read(size_t sequence, std::span<int64_t> inputs, std::span<int64_t> targets) const {
-  const int64_t length = std::ssize(inputs);
-  if (targets.size() != inputs.size() || sequence >= sequences(length)) {
-    throw UsageError("cannot read sequence " + std::to_string(sequence) + " of '" + path_.string() +
-                     "' into " + std::to_string(length) + " inputs and " +
-                     std::to_string(targets.size()) + " targets; it has " +
-                     std::to_string(sequences(length)) + " sequences of that length");
-  }
+void TokenFile::read(Piece piece, std::span<int64_t> inputs, std::span<int64_t> targets) const {
   const auto id_at = [this](int64_t position) {
     const int64_t id = tokens_.get()[position] & ~kMaskBit;
     if (id < vocab_) return id;
@@ -132,8 +151,7 @@ void TokenFile::read(size_t sequence, std::span<int64_t> inputs, std::span<int64
                            std::to_string(vocab_),
                        kMakeAgain);
   };
-  const int64_t first = static_cast<int64_t>(sequence) * length;
-  const int64_t count = std::min(length, size_ - 1 - first);
+  const auto [first, count] = piece;
   if (!can_page_in(std::span(tokens_.get() + first, count + 1))) {
     files::refuse_file(path_, "was cut short while in use, or its disk has failed",
                        "restore it, and resume");
@@ -143,8 +161,6 @@ void TokenFile::read(size_t sequence, std::span<int64_t> inputs, std::span<int64
     const int64_t next = id_at(first + i + 1);
     targets[i] = (tokens_.get()[first + i + 1] & kMaskBit) != 0 ? kIgnored : next;
   }
-  std::ranges::fill(inputs.subspan(count), 0);
-  std::ranges::fill(targets.subspan(count), kIgnored);
 }
 
 }  // namespace tessera::data

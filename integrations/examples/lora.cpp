@@ -2,8 +2,8 @@
 //
 //   tessera launch --ranks 2 -- example_lora MODEL_FOLDER TOKEN_FILE --output DIR [--steps N ...]
 //
-// DIR/model gets the model with the adapters merged in, for `transformers`. Without a folder and a
-// file, it teaches a tiny random Llama to count.
+// DIR/adapter gets the adapters for PEFT, and DIR/model the model with them merged in. Without a
+// folder and a file, it teaches a tiny random Llama to count.
 
 #include <tessera/language_model.h>
 #include <tessera/tessera.h>
@@ -23,17 +23,19 @@ constexpr const char* kTinyLlama = R"({
   "initializer_range": 0.2
 })";
 
-struct Counting : torch::data::Dataset<Counting> {
-  torch::data::Example<> get(size_t index) override {
-    const torch::Tensor tokens = torch::arange(8) + static_cast<int64_t>(index);
+struct Counting {
+  static tessera::TokenBatch get_batch(const tessera::Task::Indices& indices) {
+    const torch::Tensor starts =
+        torch::tensor(std::vector<int64_t>(indices.begin(), indices.end()));
+    const torch::Tensor tokens = starts.unsqueeze(1) + torch::arange(8);
     return {tokens % 32, (tokens + 1) % 32};
   }
-  std::optional<size_t> size() const override { return 32; }
+  static std::optional<size_t> size() { return 32; }
 };
 
-tessera::TokenDataset open_tokens(const std::filesystem::path& path, int64_t length,
-                                  int64_t vocab) {
-  tessera::TokenDataset data(path, length);
+tessera::PackedDataset open_tokens(const std::filesystem::path& path, int64_t length,
+                                   int64_t vocab) {
+  tessera::PackedDataset data(path, length);
   data.require_vocab(vocab);  // Refuses another tokenizer's file.
   return data;
 }
@@ -79,9 +81,8 @@ int run(int argc, char** argv) {
            : tessera::from_model_config(tessera::Config::from_string(kTinyLlama), options);
 
   // Weighing each batch by its targets keeps masked prompts from skewing the mean.
-  const auto score = [&](const torch::Tensor& inputs, const torch::Tensor& targets) {
-    return tessera::Score{.loss = model->loss(inputs, targets),
-                          .weight = targets.ne(tessera::kIgnoredTarget).sum().item<double>()};
+  const auto score = [&](const tessera::TokenBatch& batch) {
+    return tessera::Score{.loss = model->loss(batch), .weight = batch.weight()};
   };
   const int64_t length = std::min<int64_t>(128, model->positions());
   const auto progress = std::make_shared<Progress>();
@@ -93,6 +94,7 @@ int run(int argc, char** argv) {
   trainer.train();
 
   if (!arguments.output.empty()) {
+    tessera::save_adapter(trainer.engine(), arguments.output / "adapter");
     tessera::save_pretrained(trainer.engine(), arguments.output / "model");
   }
   return real || progress->last_loss < progress->first_loss ? 0 : 1;

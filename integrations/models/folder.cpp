@@ -15,13 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array<const char*, 10> kCompanions = {
-    "tokenizer.json",     "tokenizer_config.json",
-    "tokenizer.model",    "special_tokens_map.json",
-    "added_tokens.json",  "vocab.json",
-    "merges.txt",         "chat_template.jinja",
-    "chat_template.json", "generation_config.json"};
-
 /// Older versions of `transformers` saved these tables with the weights.
 constexpr std::array<std::string_view, 3> kSavedBuffers = {".attn.bias", ".attn.masked_bias",
                                                            ".rotary_emb.inv_freq"};
@@ -50,17 +43,7 @@ void require_model_folder(const fs::path& folder) {
   if (!fs::is_directory(folder, ignored)) {
     refuse_folder(folder, "is a file", "name the folder that holds config.json and the weights");
   }
-  const bool has_adapters = is_present(folder / "adapter_config.json");
-  if (is_present(folder / "config.json")) {
-    if (!has_adapters) return;
-    refuse_folder(folder, "holds adapters beside its model, and tessera would leave them out",
-                  "merge them with PEFT's merge_and_unload and save that to a new folder, or move "
-                  "adapter_config.json away to load the model without them");
-  }
-  if (has_adapters) {
-    refuse_folder(folder, "holds adapters and no model",
-                  "merge them into their base model with PEFT's merge_and_unload, and save that");
-  }
+  if (is_present(folder / "config.json")) return;
   if (is_present(folder / "snapshots")) {
     refuse_folder(folder, "has no config.json", "name one of the folders under its snapshots/");
   }
@@ -166,26 +149,28 @@ std::map<std::string, std::string> match_weights(const fs::path& folder, const W
   return matches;
 }
 
-}  // namespace
-
-ModelFolder::ModelFolder(const fs::path& folder)
-    : config(read_model_config(folder)),
-      path(fs::absolute(folder)),
-      weights(
-          std::make_shared<const files::WeightFiles>(find_weights(folder, config.weights_name()))),
-      stored_names(match_weights(folder, layout_of(config.spec()), *weights)) {
-  for (const char* name : kCompanions) {
-    if (!is_present(folder / name)) continue;
-    companions.push_back(std::make_shared<const files::InputFile>(folder / name));
+fs::path base_folder(const fs::path& folder, const std::optional<AdapterFolder>& adapter,
+                     const fs::path& given) {
+  if (!adapter) {
+    if (given.empty()) return folder;
+    refuse_folder(folder, "holds no adapter, which alone has a base model", "leave the base out");
   }
+  if (given.empty() && is_present(folder / "config.json")) return folder;
+  const fs::path base = given.empty() ? fs::path(adapter->base) : given;
+  std::error_code ignored;
+  if (given.empty() && !fs::is_directory(base, ignored)) {
+    refuse_folder(
+        folder,
+        "holds an adapter for " + files::excerpt(adapter->base) + ", which is no folder here",
+        "download that model, and give its folder as PretrainedOptions::base or --base-model");
+  }
+  if (holds_adapter(base) && !fs::equivalent(base, folder, ignored)) {
+    refuse_folder(base, "holds an adapter of its own", "give a base model without one");
+  }
+  return base;
 }
 
-FolderSummary summarize_folder(const fs::path& folder) {
-  const ModelFolder opened(folder);
-  return {.vocab = opened.config.vocab(), .positions = opened.config.positions()};
-}
-
-void protect_source(const fs::path& source, const fs::path& target) {
+void protect_folder(const fs::path& source, const fs::path& target) {
   std::error_code ignored;
   // A path such as "new/../source" leads there only once "new" has been made.
   const fs::path resolved = fs::weakly_canonical(fs::absolute(target, ignored), ignored);
@@ -201,18 +186,34 @@ void protect_source(const fs::path& source, const fs::path& target) {
   }
 }
 
-void remove_other_companions(const fs::path& folder,
-                             const std::vector<std::shared_ptr<const files::InputFile>>& kept) {
-  for (const char* name : kCompanions) {
-    const auto is_namesake = [&](const auto& file) { return file->path().filename() == name; };
-    if (std::ranges::any_of(kept, is_namesake)) continue;
-    std::error_code error;
-    fs::remove(folder / name, error);
-    if (!error) continue;
-    files::refuse_file(folder / name,
-                       "is an earlier model's and cannot be removed: " + error.message(),
-                       "remove it by hand");
+}  // namespace
+
+void ModelSource::protect_from(const fs::path& target) const {
+  protect_folder(folder, target);
+  if (!adapter.empty()) protect_folder(adapter, target);
+}
+
+bool holds_adapter(const fs::path& folder) { return is_present(folder / AdapterFolder::kConfig); }
+
+ModelFolder::ModelFolder(const fs::path& folder, const fs::path& base)
+    : adapter(holds_adapter(folder) ? std::optional<AdapterFolder>(folder) : std::nullopt),
+      source{base_folder(folder, adapter, base)},
+      config(read_model_config(source.folder)),
+      weights(std::make_shared<const files::WeightFiles>(
+          find_weights(source.folder, config.weights_name()))),
+      stored_names(match_weights(source.folder, layout_of(config.spec()), *weights)) {
+  // An adapter's own tokenizer may have another chat template.
+  const bool has_own = adapter && is_present(folder / "tokenizer_config.json");
+  source.companions = open_companions(has_own ? folder : source.folder);
+  const fs::path generation = source.folder / "generation_config.json";
+  if (is_present(generation)) {
+    source.companions.emplace(generation.filename(),
+                              std::make_shared<const files::InputFile>(generation));
   }
+  source.folder = fs::absolute(source.folder);
+  if (!adapter) return;
+  source.adapter = adapter->path;
+  adapted_layers = adapter->layers_in(config.spec());
 }
 
 }  // namespace tessera::models

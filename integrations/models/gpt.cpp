@@ -40,13 +40,14 @@ struct Attention : Module {
                             make_projection(spec, spec.shape.width, 3 * spec.shape.width))),
         out(register_module("c_proj", make_projection(spec, spec.shape.width, spec.shape.width))) {}
 
-  at::Tensor forward(const at::Tensor& x) const {
+  at::Tensor forward(const at::Tensor& x, const Records& records) const {
     const auto parts =
         qkv->forward(x).view({x.size(0), x.size(1), 3, heads, x.size(2) / heads}).unbind(2);
-    const at::Tensor mixed = torch::scaled_dot_product_attention(
-        parts[0].transpose(1, 2), parts[1].transpose(1, 2), parts[2].transpose(1, 2),
-        /*attn_mask=*/{}, is_training() ? dropout : 0, /*is_causal=*/true, scale);
-    return out->forward(mixed.transpose(1, 2).reshape(x.sizes()));
+    const auto attend = [this](const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) {
+      return torch::scaled_dot_product_attention(
+          q, k, v, /*attn_mask=*/{}, is_training() ? dropout : 0, /*is_causal=*/true, scale);
+    };
+    return out->forward(records.attend(parts[0], parts[1], parts[2], attend).reshape(x.sizes()));
   }
 
   int64_t heads;
@@ -80,8 +81,9 @@ struct Block : Module {
         mlp_norm(register_module("ln_2", make_norm(spec))),
         mlp(register_module("mlp", std::make_shared<Mlp>(spec))) {}
 
-  at::Tensor forward(const at::Tensor& input) {
-    const at::Tensor x = input + drop(*this, dropout, attention->forward(attention_norm(input)));
+  at::Tensor forward(const at::Tensor& input, const Records& records) {
+    const at::Tensor x =
+        input + drop(*this, dropout, attention->forward(attention_norm(input), records));
     return x + drop(*this, dropout, mlp->forward(mlp_norm(x)));
   }
 
@@ -109,9 +111,9 @@ struct Gpt::Transformer : torch::nn::Module {
     }
   }
 
-  at::Tensor embed(const at::Tensor& tokens) {
+  at::Tensor embed(const at::Tensor& tokens, const at::Tensor& positions) {
     const at::Tensor words = token_embedding(tokens);
-    const at::Tensor places = position_embedding(torch::arange(tokens.size(1), tokens.options()));
+    const at::Tensor places = position_embedding(positions);
     return gpt2::drop(*this, dropout, words + places);
   }
 
@@ -128,21 +130,18 @@ Gpt::Gpt(const ModelConfig& model_config, std::optional<CheckpointOptions> recom
     : Decoder(model_config, recompute) {
   const auto& spec = std::get<Gpt2Spec>(model_config.spec());
   transformer_ = register_module("transformer", std::make_shared<Transformer>(spec));
-  if (spec.tied) return;
-  head_ = register_module(
-      "lm_head", std::make_shared<Projection>(Projection::Options{
-                     .in = spec.shape.width, .out = vocab(), .deviation = spec.deviation}));
+  if (!spec.tied) add_head(spec.shape.width, spec.deviation);
 }
 
-at::Tensor Gpt::forward(const at::Tensor& tokens) {
-  check_tokens(tokens);
-  at::Tensor x = transformer_->embed(tokens);
+at::Tensor Gpt::hidden(const at::Tensor& tokens, const Records& records) {
+  at::Tensor x = transformer_->embed(tokens, records.positions());
   for (const auto& module : *transformer_->blocks) {
     auto* block = module->as<gpt2::Block>();
-    x = run_block([block](const at::Tensor& input) { return block->forward(input); }, x);
+    x = run_block([=](const at::Tensor& input) { return block->forward(input, records); }, x);
   }
-  x = transformer_->norm(x);
-  return head_ ? head_->forward(x) : torch::linear(x, transformer_->token_embedding->weight);
+  return transformer_->norm(x);
 }
+
+const at::Tensor& Gpt::token_embedding() const { return transformer_->token_embedding->weight; }
 
 }  // namespace tessera::models

@@ -11,8 +11,6 @@
 
 namespace tessera::models {
 
-class Projection;
-
 /// GPT-2, under Hugging Face's parameter names and shapes, such as
 /// "transformer.h.0.attn.c_attn.weight". With `recompute`, every block runs under
 /// `tessera::checkpoint`.
@@ -24,13 +22,13 @@ class Gpt : public Decoder {
   /// `model_config` must hold a `Gpt2Spec`.
   Gpt(const ModelConfig& model_config, std::optional<CheckpointOptions> recompute);
 
-  at::Tensor forward(const at::Tensor& tokens) override;
-
  private:
   struct Transformer;
 
+  at::Tensor hidden(const at::Tensor& tokens, const Records& records) override;
+  const at::Tensor& token_embedding() const override;
+
   std::shared_ptr<Transformer> transformer_;
-  std::shared_ptr<Projection> head_;  ///< Null if it is tied.
 };
 
 }  // namespace tessera::models

@@ -48,20 +48,39 @@ at::Tensor Projection::forward(const at::Tensor& x) const {
   const at::Tensor weight = options_.layout == Layout::in_out ? weight_ : weight_.t();
   const at::Tensor rows = x.flatten(0, 1);
   at::Tensor y = bias_.defined() ? torch::addmm(bias_, rows, weight) : torch::mm(rows, weight);
-  if (has_adapter()) y = torch::addmm(y, torch::mm(rows, down_.t()), up_.t(), 1, scale_);
+  if (adapter_) y = torch::addmm(y, lowered(rows), up_.t(), 1, adapter_->scale());
   return y.view({x.size(0), x.size(1), options_.out});
 }
 
-void Projection::add_adapter(int64_t rank, double scale) {
+at::Tensor Projection::lowered(const at::Tensor& rows) const {
+  return torch::mm(torch::dropout(rows, adapter_.value().dropout, is_training()), down_.t());
+}
+
+std::pair<at::Tensor, at::Tensor> Projection::as_one_product(const at::Tensor& rows) const {
+  if (!adapter_) return {rows, weight_};
+  return {torch::cat({rows, lowered(rows) * adapter_->scale()}, 1), torch::cat({weight_, up_}, 1)};
+}
+
+void Projection::add_adapter(const AdapterShape& shape) {
+  const int64_t rank = shape.rank;
   const double bound = 1 / std::sqrt(static_cast<double>(options_.in));
   down_ = register_parameter(kDown, torch::empty({rank, options_.in}).uniform_(-bound, bound));
   up_ = register_parameter(kUp, torch::zeros({options_.out, rank}));
-  scale_ = scale;
+  adapter_ = shape;
 }
 
 void Projection::merge(const at::Tensor& weight, const at::Tensor& down,
                        const at::Tensor& up) const {
-  (options_.layout == Layout::in_out ? weight.t() : weight).addmm_(up, down, 1, scale_);
+  (options_.layout == Layout::in_out ? weight.t() : weight)
+      .addmm_(up, down, 1, adapter_.value().scale());
+}
+
+std::map<std::string, Projection*> projections_of(const torch::nn::Module& root) {
+  std::map<std::string, Projection*> all;
+  for (const auto& item : root.named_modules("", /*include_self=*/false)) {
+    if (auto* projection = item.value()->as<Projection>()) all.emplace(item.key(), projection);
+  }
+  return all;
 }
 
 }  // namespace tessera::models

@@ -5,7 +5,10 @@
 #include <torch/nn/modules/embedding.h>
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <string>
+#include <utility>
 
 #include "integrations/models/specs.h"
 
@@ -40,15 +43,23 @@ class Projection : public torch::nn::Module {
   at::Tensor forward(const at::Tensor& x) const;
 
   /// At first it changes nothing.
-  void add_adapter(int64_t rank, double scale);
-  bool has_adapter() const { return down_.defined(); }
+  void add_adapter(const AdapterShape& shape);
+  const std::optional<AdapterShape>& adapter() const { return adapter_; }
+  /// An input [rows, n] and a weight [out, n] whose product is the result for `rows` [rows, in].
+  /// Only for a layer of the first layout, without a bias.
+  std::pair<at::Tensor, at::Tensor> as_one_product(const at::Tensor& rows) const;
   /// Adds to `weight` what the adapter does. All three are whole copies of the parameters.
   void merge(const at::Tensor& weight, const at::Tensor& down, const at::Tensor& up) const;
 
  private:
+  at::Tensor lowered(const at::Tensor& rows) const;
+
   Options options_;
   at::Tensor weight_, bias_, down_, up_;
-  double scale_ = 0;
+  std::optional<AdapterShape> adapter_;
 };
+
+/// All below `root`, by name.
+std::map<std::string, Projection*> projections_of(const torch::nn::Module& root);
 
 }  // namespace tessera::models

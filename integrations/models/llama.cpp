@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "integrations/models/layers.h"
+#include "offload/host_copy.h"
 
 namespace tessera::models {
 namespace llama {
@@ -19,9 +20,9 @@ std::shared_ptr<Projection> make_projection(const LlamaSpec& spec, int64_t in, i
 }
 
 struct RmsNorm : Module {
-  explicit RmsNorm(const LlamaSpec& spec)
-      : epsilon(spec.norm_epsilon),
-        weight(register_parameter("weight", torch::ones({spec.width}))) {}
+  explicit RmsNorm(const LlamaSpec& spec) : RmsNorm(spec, spec.width) {}
+  RmsNorm(const LlamaSpec& spec, int64_t width)
+      : epsilon(spec.norm_epsilon), weight(register_parameter("weight", torch::ones({width}))) {}
 
   at::Tensor forward(const at::Tensor& x) const {
     return torch::rms_norm(x, {x.size(-1)}, weight, epsilon);
@@ -34,11 +35,12 @@ struct RmsNorm : Module {
 /// Turns element i of each head together with element i + head_size / 2. The angles are no buffer
 /// of the model, so that no cast to 16 bits can reach them.
 struct Rotation {
-  Rotation(const LlamaSpec& spec, int64_t length, at::Device device) {
-    const at::Tensor frequencies = torch::tensor(spec.rope.frequencies(spec.head_size, length),
-                                                 at::dtype(at::kFloat).device(device));
+  Rotation(const LlamaSpec& spec, const Records& records) {
+    const at::Tensor frequencies =
+        offload::upload(torch::tensor(spec.rope.frequencies(spec.head_size, records.longest())),
+                        records.positions().device(), at::kFloat);
     const at::Tensor angles =
-        torch::arange(length, frequencies.options()).view({-1, 1, 1}) * frequencies;
+        records.positions().to(at::kFloat).unsqueeze(2).unsqueeze(3) * frequencies;
     cos = angles.cos() * spec.rope.amplitude;
     sin = angles.sin() * spec.rope.amplitude;
     cos = torch::cat({cos, cos}, -1);
@@ -66,17 +68,21 @@ struct Attention : Module {
     value = add("v_proj", spec.kv_heads);
     out = register_module(
         "o_proj", make_projection(spec, spec.heads * head_size, spec.width, spec.output_bias));
+    if (!spec.normalises_heads) return;
+    query_norm = register_module("q_norm", std::make_shared<RmsNorm>(spec, head_size));
+    key_norm = register_module("k_norm", std::make_shared<RmsNorm>(spec, head_size));
   }
 
-  at::Tensor forward(const at::Tensor& x, const Rotation& rotation) const {
-    const auto heads_of = [&](const Projection& projection) {
-      const at::Tensor y = projection.forward(x);
-      return y.view({x.size(0), x.size(1), y.size(2) / head_size, head_size});
+  at::Tensor forward(const at::Tensor& x, const Rotation& rotation, const Records& records) const {
+    const auto heads_of = [&](const Projection& projection, const RmsNorm* norm) {
+      const at::Tensor y = projection.forward(x).unflatten(2, {-1, head_size});
+      return norm != nullptr ? norm->forward(y) : y;
     };
-    const at::Tensor q = rotation.apply(heads_of(*query)).transpose(1, 2);
-    const at::Tensor k = rotation.apply(heads_of(*key)).transpose(1, 2);
-    const at::Tensor v = heads_of(*value).transpose(1, 2);
-    return out->forward(attend(q, k, v).transpose(1, 2).flatten(2));
+    const at::Tensor q = rotation.apply(heads_of(*query, query_norm.get()));
+    const at::Tensor k = rotation.apply(heads_of(*key, key_norm.get()));
+    const at::Tensor v = heads_of(*value, nullptr);
+    return out->forward(
+        records.attend(q, k, v, std::bind_front(&Attention::attend, this)).flatten(2));
   }
 
   at::Tensor attend(const at::Tensor& q, at::Tensor k, at::Tensor v) const {
@@ -99,6 +105,7 @@ struct Attention : Module {
   int64_t head_size, window;
   double dropout;
   std::shared_ptr<Projection> query, key, value, out;
+  std::shared_ptr<RmsNorm> query_norm, key_norm;
 };
 
 struct Mlp : Module {
@@ -127,8 +134,10 @@ struct Block : Module {
         mlp_norm(register_module("post_attention_layernorm", std::make_shared<RmsNorm>(spec))),
         mlp(register_module("mlp", std::make_shared<Mlp>(spec))) {}
 
-  at::Tensor forward(const at::Tensor& input, const Rotation& rotation) const {
-    const at::Tensor x = input + attention->forward(attention_norm->forward(input), rotation);
+  at::Tensor forward(const at::Tensor& input, const Rotation& rotation,
+                     const Records& records) const {
+    const at::Tensor x =
+        input + attention->forward(attention_norm->forward(input), rotation, records);
     return x + mlp->forward(mlp_norm->forward(x));
   }
 
@@ -162,23 +171,20 @@ Llama::Llama(const ModelConfig& model_config, std::optional<CheckpointOptions> r
     : Decoder(model_config, recompute) {
   const auto& spec = std::get<LlamaSpec>(model_config.spec());
   transformer_ = register_module("model", std::make_shared<Transformer>(spec));
-  if (spec.tied) return;
-  head_ = register_module("lm_head",
-                          llama::make_projection(spec, spec.width, spec.vocab, /*bias=*/false));
+  if (!spec.tied) add_head(spec.width, spec.deviation);
 }
 
-at::Tensor Llama::forward(const at::Tensor& tokens) {
-  check_tokens(tokens);
-  const llama::Rotation rotation(std::get<LlamaSpec>(config().spec()), tokens.size(1),
-                                 tokens.device());
+at::Tensor Llama::hidden(const at::Tensor& tokens, const Records& records) {
+  const llama::Rotation rotation(std::get<LlamaSpec>(config().spec()), records);
   at::Tensor x = transformer_->embedding(tokens);
   for (const auto& module : *transformer_->blocks) {
     const auto* block = module->as<llama::Block>();
-    x = run_block(
-        [block, rotation](const at::Tensor& input) { return block->forward(input, rotation); }, x);
+    x = run_block([=](const at::Tensor& input) { return block->forward(input, rotation, records); },
+                  x);
   }
-  x = transformer_->norm->forward(x);
-  return head_ ? head_->forward(x) : torch::linear(x, transformer_->embedding->weight);
+  return transformer_->norm->forward(x);
 }
+
+const at::Tensor& Llama::token_embedding() const { return transformer_->embedding->weight; }
 
 }  // namespace tessera::models

@@ -10,9 +10,7 @@
 
 namespace tessera::models {
 
-class Projection;
-
-/// Llama, Mistral and Qwen2, under Hugging Face's parameter names and shapes, such as
+/// Llama, Mistral, Qwen2 and Qwen3, under Hugging Face's parameter names and shapes, such as
 /// "model.layers.0.self_attn.q_proj.weight". With `recompute`, every block runs under
 /// `tessera::checkpoint`.
 class Llama : public Decoder {
@@ -20,13 +18,13 @@ class Llama : public Decoder {
   /// `model_config` must hold a `LlamaSpec`.
   Llama(const ModelConfig& model_config, std::optional<CheckpointOptions> recompute);
 
-  at::Tensor forward(const at::Tensor& tokens) override;
-
  private:
   struct Transformer;
 
+  at::Tensor hidden(const at::Tensor& tokens, const Records& records) override;
+  const at::Tensor& token_embedding() const override;
+
   std::shared_ptr<Transformer> transformer_;
-  std::shared_ptr<Projection> head_;  ///< Null if it is tied.
 };
 
 }  // namespace tessera::models

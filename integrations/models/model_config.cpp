@@ -29,14 +29,19 @@ constexpr std::array<Choice<Activation>, 9> kActivations = {{
     {"swish", Activation::silu},
 }};
 
-enum class Family { gpt2, llama, mistral, qwen2 };
+enum class Family { gpt2, llama, mistral, ministral, qwen2, qwen3 };
 
-constexpr std::array<Choice<Family>, 4> kFamilies = {{{"gpt2", Family::gpt2},
+constexpr std::array<Choice<Family>, 6> kFamilies = {{{"gpt2", Family::gpt2},
                                                       {"llama", Family::llama},
                                                       {"mistral", Family::mistral},
-                                                      {"qwen2", Family::qwen2}}};
-constexpr std::array<const char*, 4> kClassOfFamily = {"GPT2LMHeadModel", "LlamaForCausalLM",
-                                                       "MistralForCausalLM", "Qwen2ForCausalLM"};
+                                                      {"ministral", Family::ministral},
+                                                      {"qwen2", Family::qwen2},
+                                                      {"qwen3", Family::qwen3}}};
+constexpr std::array<const char*, 6> kClassOfFamily = {"GPT2LMHeadModel",    "LlamaForCausalLM",
+                                                       "MistralForCausalLM", "MinistralForCausalLM",
+                                                       "Qwen2ForCausalLM",   "Qwen3ForCausalLM"};
+
+bool is_qwen(Family family) { return family == Family::qwen2 || family == Family::qwen3; }
 
 void refuse_other_maths(const Section& json) {
   const auto refuse_if = [&](bool asked, std::string_view key, const std::string& what) {
@@ -104,12 +109,12 @@ Gpt2Spec read_gpt2(const Section& json) {
 std::vector<int64_t> read_windows(const Section& json, Family family, int64_t layers) {
   std::vector<int64_t> windows(layers);
   if (family == Family::llama) return windows;
-  if (family == Family::qwen2 && !json.flag("use_sliding_window", false)) return windows;
+  if (is_qwen(family) && !json.flag("use_sliding_window", false)) return windows;
   const int64_t window =
       json.mentions("sliding_window") ? json.integer("sliding_window", 0, kMaxCount) : 4096;
   if (!json.has("layer_types")) {
     const int64_t first =
-        family == Family::qwen2 ? json.integer("max_window_layers", 28, kMaxLayers, 0) : 0;
+        is_qwen(family) ? json.integer("max_window_layers", 28, kMaxLayers, 0) : 0;
     std::fill(windows.begin() + std::min(first, layers), windows.end(), window);
     return windows;
   }
@@ -130,12 +135,14 @@ struct FamilyDefaults {
   int64_t vocab = 0;
   int64_t inner = 0;
   int64_t positions = 0;
-  int64_t kv_heads = 0;  ///< 0 for as many as there are heads.
+  int64_t kv_heads = 0;   ///< 0 for as many as there are heads.
+  int64_t head_size = 0;  ///< 0 for the width over the heads.
 };
 
 FamilyDefaults defaults_of(Family family) {
-  if (family == Family::mistral) return {32000, 14336, 131072, 8};
+  if (family == Family::mistral || family == Family::ministral) return {32000, 14336, 131072, 8};
   if (family == Family::qwen2) return {151936, 22016, 32768, 32};
+  if (family == Family::qwen3) return {151936, 22016, 32768, 32, 128};
   return {32000, 11008, 2048, 0};
 }
 
@@ -149,7 +156,8 @@ void read_heads(const Section& json, const FamilyDefaults& defaults, LlamaSpec& 
     json.refuse(kKvHeads, std::to_string(spec.kv_heads) + " does not divide the " +
                               std::to_string(spec.heads) + " attention heads");
   }
-  spec.head_size = json.integer("head_dim", spec.width / spec.heads, kMaxWidth);
+  spec.head_size = json.integer(
+      "head_dim", defaults.head_size > 0 ? defaults.head_size : spec.width / spec.heads, kMaxWidth);
   if (spec.head_size == 0 || spec.head_size % 2 != 0) {
     json.refuse("head_dim",
                 "is " + std::to_string(spec.head_size) + ", and RoPE needs an even number above 0");
@@ -177,7 +185,9 @@ LlamaSpec read_llama(const Section& json, Family family) {
   spec.positions =
       std::max(spec.positions, static_cast<int64_t>(std::min<double>(reach, kMaxCount)));
 
-  spec.output_bias = family == Family::llama && json.flag("attention_bias", false);
+  spec.normalises_heads = family == Family::qwen3;
+  spec.output_bias =
+      (family == Family::llama || family == Family::qwen3) && json.flag("attention_bias", false);
   spec.qkv_bias = spec.output_bias || family == Family::qwen2;
   spec.mlp_bias = family == Family::llama && json.flag("mlp_bias", false);
   if (json.has("pad_token_id")) {
@@ -203,7 +213,10 @@ ModelConfig::ModelConfig(const Config& json) {
   Node root = config::Access::root(json);
   const Section keys(root);
   keys.require("model_type");
-  const Family family = keys.choice("model_type", Family::gpt2, kFamilies);
+  const Family family =
+      keys.choice("model_type", Family::gpt2, kFamilies,
+                  ". Export any other as a .pt2 file with tools/export_model.py (installed as "
+                  "tessera-export-model), and train that");
   refuse_other_maths(keys);
   tidy_unused_keys(keys);
   if (keys.has(kWeightsKey) && !keys[kWeightsKey].to_text())

@@ -37,45 +37,50 @@ at::Tensor read_weight(const files::WeightFiles& weights, const std::string& nam
   return values.to(at::kFloat);
 }
 
-std::vector<Projection*> adapter_targets(Decoder& model, const std::vector<std::string>& targets) {
-  std::vector<Projection*> chosen;
+std::set<std::string> adapter_targets(const Decoder& model,
+                                      const std::vector<std::string>& targets) {
+  std::set<std::string> chosen;
   std::set<std::string> unmatched(targets.begin(), targets.end());
   std::set<std::string> known;
-  for (const auto& item : model.named_modules("", /*include_self=*/false)) {
-    auto* projection = item.value()->as<Projection>();
-    if (projection == nullptr) continue;
-    const std::string name = "." + item.key();
+  for (const auto& [name, projection] : projections_of(model)) {
     known.insert(name.substr(name.rfind('.') + 1));
-    bool wanted = targets.empty() && item.key() != "lm_head";
+    if (targets.empty() && name != "lm_head") chosen.insert(name);
     for (const std::string& target : targets) {
-      if (!name.ends_with("." + target)) continue;
-      wanted = true;
+      if (!("." + name).ends_with("." + target)) continue;
+      chosen.insert(name);
       unmatched.erase(target);
     }
-    if (wanted) chosen.push_back(projection);
   }
   if (unmatched.empty()) return chosen;
-  throw UsageError(c10::str("LoraOptions::targets: no linear layer is named \"", *unmatched.begin(),
+  throw UsageError(c10::str("LoRA's targets: no linear layer is named \"", *unmatched.begin(),
                             "\"; this model has ", c10::Join(", ", known)));
 }
 
-void add_adapters(const std::shared_ptr<Decoder>& model, const PretrainedOptions& options) {
-  if (!options.lora) return;
-  constexpr int64_t kMaxRank = 1 << 14;
-  const LoraOptions& lora = *options.lora;
-  if (lora.rank < 1 || lora.rank > kMaxRank || !std::isfinite(lora.alpha) || lora.alpha <= 0) {
-    throw UsageError(c10::str("LoraOptions: the rank must be from 1 to ", kMaxRank,
-                              " and alpha above 0, not ", lora.rank, " and ", lora.alpha));
-  }
-  const std::vector<Projection*> targets = adapter_targets(*model, lora.targets);
+void add_adapters(const std::shared_ptr<Decoder>& model, const std::set<std::string>& layers,
+                  AdapterShape shape, const PretrainedOptions& options) {
+  if (!options.dropout) shape.dropout = 0;
   for (const at::Tensor& weight : model->parameters()) weight.set_requires_grad(false);
   const auto add = [&] {
-    for (Projection* target : targets) {
-      target->add_adapter(lora.rank, lora.alpha / static_cast<double>(lora.rank));
+    // In the model's order, which decides their random numbers.
+    for (const auto& item : model->named_modules("", /*include_self=*/false)) {
+      if (layers.contains(item.key())) item.value()->as<Projection>()->add_adapter(shape);
     }
     return model;
   };
   options.deferred ? build_deferred(add) : add();
+}
+
+void add_new_adapters(const std::shared_ptr<Decoder>& model, const PretrainedOptions& options) {
+  if (!options.lora) return;
+  const auto& [rank, alpha, targets, dropout] = *options.lora;
+  if (rank < 1 || rank > AdapterShape::kMaxRank || !std::isfinite(alpha) || alpha <= 0) {
+    throw UsageError(c10::str("LoRA: the rank must be from 1 to ", AdapterShape::kMaxRank,
+                              " and alpha above 0, not ", rank, " and ", alpha));
+  }
+  if (!(dropout >= 0 && dropout < 1)) {
+    throw UsageError(c10::str("LoRA: the dropout must be at least 0 and below 1, not ", dropout));
+  }
+  add_adapters(model, adapter_targets(*model, targets), {rank, alpha, dropout}, options);
 }
 
 }  // namespace
@@ -83,16 +88,26 @@ void add_adapters(const std::shared_ptr<Decoder>& model, const PretrainedOptions
 
 std::shared_ptr<LanguageModel> from_pretrained(const std::filesystem::path& folder,
                                                const PretrainedOptions& options) {
-  const models::ModelFolder opened(folder);
+  const models::ModelFolder opened(folder, options.base);
+  if (opened.adapter && options.lora) {
+    throw UsageError("'" + folder.string() + "' holds an adapter already; leave out the LoRA " +
+                     "options to go on training it, or give the folder of its base model");
+  }
   const auto model = build_deferred([&] { return models::construct(opened.config, options); });
-  model->source = {.folder = opened.path, .companions = opened.companions};
+  model->source = opened.source;
+  if (opened.adapter)
+    models::add_adapters(model, opened.adapted_layers, opened.adapter->shape, options);
   for (const auto& item : model->named_parameters()) {
-    const auto read = [weights = opened.weights, name = opened.stored_names.at(item.key())] {
+    const auto stored = opened.stored_names.find(item.key());
+    const bool is_base = stored != opened.stored_names.end();
+    const auto read = [weights = is_base ? opened.weights : opened.adapter.value().weights,
+                       name = is_base ? stored->second
+                                      : models::AdapterFolder::stored_name(item.key())] {
       return models::read_weight(*weights, name);
     };
     item.value().set_data(options.deferred ? deferred::sourced(item.value(), read) : read());
   }
-  models::add_adapters(model, options);
+  models::add_new_adapters(model, options);
   return model;
 }
 
@@ -101,7 +116,7 @@ std::shared_ptr<LanguageModel> from_model_config(const Config& config,
   const models::ModelConfig read(config);
   const auto build = [&] { return models::construct(read, options); };
   const auto model = options.deferred ? build_deferred(build) : build();
-  models::add_adapters(model, options);
+  models::add_new_adapters(model, options);
   return model;
 }
 

@@ -1,10 +1,11 @@
-// Writing an engine's model as a Hugging Face folder.
+// Writing an engine's model as a Hugging Face folder, or its adapters as PEFT's.
 
 #include <torch/torch.h>
 
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 
 #include "engine/files/safetensors.h"
@@ -34,41 +35,60 @@ std::string_view python_name(at::ScalarType dtype) {
 files::Sources source_weights(const Decoder& model) {
   if (!model.source) return {};
   files::Sources paths = files::entries_of(model.source->folder);
+  std::ranges::copy(files::entries_of(model.source->adapter), std::back_inserter(paths));
   std::erase_if(paths, [](const auto& path) { return path.extension() != ".safetensors"; });
   return paths;
 }
 
+/// What a folder is to hold, beside the model's companions.
+struct Contents {
+  const char* config_name;
+  std::string config;
+  const char* weights_name;
+  std::vector<WeightShape> weights;
+  at::ScalarType dtype;
+};
+
 /// Rank 0's part. No file of the folder is replaced until all are written.
 class FolderWriter {
  public:
-  FolderWriter(const Decoder& model, const std::filesystem::path& folder, at::ScalarType dtype)
-      : model_(model), folder_(folder), dtype_(dtype) {
-    if (folder.empty()) throw UsageError("save_pretrained: the folder's name is empty");
-    if (model.source) protect_source(model.source->folder, folder);
-    files::create_folder(folder);
-    const auto add_text = [&](const std::filesystem::path& name, const std::string& text) {
-      files::OutputFile file(folder / name, {model.source ? model.source->folder / name : ""});
+  FolderWriter(const Decoder& model, const std::filesystem::path& folder, const Contents& contents)
+      : model_(model), folder_(folder), dtype_(contents.dtype) {
+    if (folder.empty()) throw UsageError("the name of the folder to export to is empty");
+    if (model.source) model.source->protect_from(folder);
+    for (const std::string_view other : {"config.json", AdapterFolder::kConfig}) {
+      if (std::error_code ignored;
+          other == contents.config_name || !exists(folder / other, ignored))
+        continue;
+      throw UsageError(c10::str("'", folder.string(), "' has ", other,
+                                ", and a folder with both a ",
+                                "model and an adapter loads as their sum; export to another"));
+    }
+    const auto add_text = [&](const std::filesystem::path& name, const std::string& text,
+                              const std::filesystem::path& origin) {
+      files::create_folder((folder / name).parent_path());
+      files::OutputFile file(folder / name, {origin});
       file.append(std::as_bytes(std::span(text)));
       texts_.push_back(std::move(file));
     };
     if (model.source) {
-      for (const auto& file : model.source->companions) {
-        add_text(file->path().filename(), file->read_text(0, file->size()));
+      for (const auto& [name, file] : model.source->companions) {
+        add_text(name, file->read_text(0, file->size()), file->path());
       }
     }
-    add_text("config.json", model.config().to_json(python_name(dtype)));
+    add_text(contents.config_name, contents.config,
+             model.source ? model.source->folder / "config.json" : "");
 
-    const WeightLayout layout = layout_of(model.config().spec());
     std::vector<files::TensorInfo> tensors;
-    tensors.reserve(layout.weights.size());
-    for (const auto& [name, sizes] : layout.weights) {
-      tensors.push_back({name, files::name_of(dtype, name), sizes});
+    tensors.reserve(contents.weights.size());
+    for (const auto& [name, sizes] : contents.weights) {
+      tensors.push_back({name, files::name_of(dtype_, name), sizes});
     }
-    weights_.emplace(folder / "model.safetensors", tensors, files::Metadata{{"format", "pt"}},
+    weights_.emplace(folder / contents.weights_name, tensors, files::Metadata{{"format", "pt"}},
                      source_weights(model));
   }
 
-  /// In the order of the model's layout.
+  /// In the order of the contents.
   void append(const std::string& name, const at::Tensor& values) {
     const at::Tensor cast = values.to(dtype_).contiguous();
     if (dtype_ == at::kHalf && (cast.isinf() & values.isfinite()).any().item<bool>()) {
@@ -92,17 +112,48 @@ class FolderWriter {
   std::optional<files::SafetensorsWriter> weights_;
 };
 
-/// By the name of the weight, with the layer's name.
-using Adapted = std::map<std::string, std::pair<std::string, const Projection*>>;
+const Decoder& decoder_of(const Engine& engine, const std::string& caller) {
+  if (const auto* model = dynamic_cast<const Decoder*>(engine.module().get())) return *model;
+  throw UsageError(caller + ": the engine's model must come from from_pretrained or " +
+                   "from_model_config; for any other, use Engine::save_16bit_model");
+}
 
-Adapted adapted_layers(const Decoder& model) {
-  Adapted layers;
-  for (const auto& item : model.named_modules("", /*include_self=*/false)) {
-    const auto* projection = item.value()->as<Projection>();
-    if (projection == nullptr || !projection->has_adapter()) continue;
-    layers[item.key() + ".weight"] = {item.key() + ".", projection};
-  }
+std::map<std::string, Projection*> adapted_layers(const Decoder& model) {
+  std::map<std::string, Projection*> layers = projections_of(model);
+  std::erase_if(layers, [](const auto& each) { return !each.second->adapter(); });
   return layers;
+}
+
+/// Collective, as is `values_of`, which gets the index of one of the weights.
+void write_folder(Engine& engine, const Decoder& model, const std::filesystem::path& folder,
+                  const Contents& contents, const std::function<at::Tensor(size_t)>& values_of) {
+  if (in_trial()) return;
+  // As a collective call, so that the other ranks learn of a failure at once.
+  const auto on_rank_0 = [&](const std::function<void()>& work) {
+    WorldAccess::ranks(engine.world()).order().call({.name = "save_pretrained"}, [&] {
+      if (engine.rank() == 0) work();
+    });
+  };
+  std::optional<FolderWriter> writer;
+  on_rank_0([&] { writer.emplace(model, folder, contents); });
+  for (size_t i = 0; i < contents.weights.size(); ++i) {
+    const at::Tensor values = values_of(i);
+    on_rank_0([&] { writer->append(contents.weights[i].name, values); });
+  }
+  on_rank_0([&] { writer->finish(); });
+}
+
+/// The layers' own names, as servers expect, unless those would stand for other layers too.
+std::set<std::string> targets_for_peft(const Decoder& model) {
+  const auto own_name = [](const std::string& name) { return name.substr(name.rfind('.') + 1); };
+  std::set<std::string> own;
+  std::set<std::string> whole;
+  for (const auto& [name, layer] : adapted_layers(model)) {
+    own.insert(own_name(name));
+    whole.insert(name);
+  }
+  const auto is_named = [&](const auto& each) { return own.contains(own_name(each.first)); };
+  return std::ranges::count_if(projections_of(model), is_named) == std::ssize(whole) ? own : whole;
 }
 
 }  // namespace
@@ -110,40 +161,56 @@ Adapted adapted_layers(const Decoder& model) {
 
 void save_pretrained(Engine& engine, const std::filesystem::path& folder,
                      const SavePretrainedOptions& options) {
-  const auto model = std::dynamic_pointer_cast<const models::Decoder>(engine.module());
-  if (!model) {
-    throw UsageError(
-        "save_pretrained: the engine's model must come from from_pretrained or from_model_config; "
-        "for any other, use Engine::save_16bit_model");
-  }
+  using models::Projection;
+  const models::Decoder& model = models::decoder_of(engine, "save_pretrained");
   // The engine's dtype gives the very weights that the model computes with. An adapter acts beside
   // its weight, and its sum with that would round away most of what it has learned.
-  const models::Adapted adapted = models::adapted_layers(*model);
+  const std::map<std::string, Projection*> adapted = models::adapted_layers(model);
   const at::ScalarType dtype =
       options.dtype.value_or(adapted.empty() ? engine.dtype() : at::kFloat);
-  models::python_name(dtype);
-  if (in_trial()) return;
+  const models::Contents contents{"config.json", model.config().to_json(models::python_name(dtype)),
+                                  "model.safetensors",
+                                  models::layout_of(model.config().spec()).weights, dtype};
+  models::write_folder(engine, model, folder, contents, [&](size_t index) {
+    const std::string& name = contents.weights[index].name;
+    at::Tensor values = engine.get_parameter(name);
+    const auto found = adapted.find(name.substr(0, name.rfind('.')));
+    if (found == adapted.end() || !name.ends_with(".weight")) return values;
+    const at::Tensor down = engine.get_parameter(found->first + "." + Projection::kDown);
+    const at::Tensor up = engine.get_parameter(found->first + "." + Projection::kUp);
+    if (engine.rank() == 0) found->second->merge(values, down, up);
+    return values;
+  });
+}
 
-  // As a collective call, so that the other ranks learn of a failure at once.
-  const auto on_rank_0 = [&](const std::function<void()>& work) {
-    WorldAccess::ranks(engine.world()).order().call({.name = "save_pretrained"}, [&] {
-      if (engine.rank() == 0) work();
-    });
-  };
-  std::optional<models::FolderWriter> writer;
-  on_rank_0([&] { writer.emplace(*model, folder, dtype); });
-  const models::WeightLayout layout = models::layout_of(model->config().spec());
-  for (const models::WeightShape& weight : layout.weights) {
-    const at::Tensor values = engine.get_parameter(weight.name);
-    if (const auto found = adapted.find(weight.name); found != adapted.end()) {
-      const auto& [prefix, layer] = found->second;
-      const at::Tensor down = engine.get_parameter(prefix + models::Projection::kDown);
-      const at::Tensor up = engine.get_parameter(prefix + models::Projection::kUp);
-      if (engine.rank() == 0) layer->merge(values, down, up);
-    }
-    on_rank_0([&] { writer->append(weight.name, values); });
+void save_adapter(Engine& engine, const std::filesystem::path& folder) {
+  using models::AdapterFolder;
+  const models::Decoder& model = models::decoder_of(engine, "save_adapter");
+  const std::map<std::string, models::Projection*> adapted = models::adapted_layers(model);
+  if (adapted.empty()) {
+    throw UsageError(
+        "save_adapter: the model has no adapters; set PretrainedOptions::lora, or call "
+        "save_pretrained");
   }
-  on_rank_0([&] { writer->finish(); });
+  const std::string config = AdapterFolder::config_for(
+      adapted.begin()->second->adapter().value(), model.source ? model.source->folder.string() : "",
+      models::targets_for_peft(model),
+      std::holds_alternative<models::Gpt2Spec>(model.config().spec()));
+  models::Contents contents{
+      AdapterFolder::kConfig, config, AdapterFolder::kWeights, {}, at::kFloat};
+  std::vector<std::string> names;
+  for (const auto& item : model.named_parameters()) {
+    const std::string& name = item.key();
+    if (name.ends_with(models::Projection::kDown) || name.ends_with(models::Projection::kUp)) {
+      contents.weights.push_back(
+          {AdapterFolder::stored_name(names.emplace_back(name)), item->sizes().vec()});
+    } else if (item->requires_grad()) {
+      throw UsageError("save_adapter: \"" + name +
+                       "\" trains too, and is no adapter; call save_pretrained");
+    }
+  }
+  models::write_folder(engine, model, folder, contents,
+                       [&](size_t index) { return engine.get_parameter(names[index]); });
 }
 
 }  // namespace tessera

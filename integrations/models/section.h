@@ -70,7 +70,8 @@ class Section {
   }
 
   template <class T, size_t N>
-  T choice(std::string_view key, T fallback, const std::array<Choice<T>, N>& choices) const {
+  T choice(std::string_view key, T fallback, const std::array<Choice<T>, N>& choices,
+           const char* advice = "") const {
     if (!has(key)) return fallback;
     std::vector<std::string> names;
     for (const auto& [name, value] : choices) {
@@ -78,7 +79,7 @@ class Section {
       names.emplace_back(name);
     }
     refuse(key, config::brief((*this)[key]) + " is not supported; tessera has " +
-                    config::join(names, ", "));
+                    config::join(names, ", ") + advice);
   }
 
   void require(std::string_view key) const {

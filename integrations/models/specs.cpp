@@ -44,6 +44,10 @@ WeightLayout family_layout(const LlamaSpec& spec) {
     add_linear(".self_attn.k_proj", spec.width, keys, spec.qkv_bias);
     add_linear(".self_attn.v_proj", spec.width, keys, spec.qkv_bias);
     add_linear(".self_attn.o_proj", queries, spec.width, spec.output_bias);
+    if (spec.normalises_heads) {
+      add_layer(layout, block + ".self_attn.q_norm", {spec.head_size});
+      add_layer(layout, block + ".self_attn.k_norm", {spec.head_size});
+    }
     add_layer(layout, block + ".post_attention_layernorm", {spec.width});
     add_linear(".mlp.gate_proj", spec.width, spec.inner, spec.mlp_bias);
     add_linear(".mlp.up_proj", spec.width, spec.inner, spec.mlp_bias);

@@ -45,6 +45,7 @@ struct LlamaSpec {
   bool qkv_bias = false;
   bool output_bias = false;
   bool mlp_bias = false;
+  bool normalises_heads = false;  ///< Of queries and keys, before RoPE.
   bool tied = false;
   std::optional<int64_t> padding_token = {};  ///< Its row gets no gradient from the embedding.
   double attention_dropout = 0;
@@ -52,6 +53,17 @@ struct LlamaSpec {
 };
 
 using ModelSpec = std::variant<Gpt2Spec, LlamaSpec>;
+
+/// What all of a model's LoRA adapters share.
+struct AdapterShape {
+  static constexpr int64_t kMaxRank = 1 << 14;
+
+  double scale() const { return alpha / static_cast<double>(rank); }
+
+  int64_t rank = 0;
+  double alpha = 0;
+  double dropout = 0;
+};
 
 struct WeightShape {
   std::string name;

@@ -63,6 +63,10 @@ void TrainerArguments::add_flags(po::options_description& flags) {
   add("fetch-ahead", switched_to(true, fetch_ahead), "read the next batch on another thread");
   add("eval-every", count(eval_every), "evaluate after every N steps, and at the end");
   add("eval-batch-size", count(eval_batch_size), "samples in one forward of an evaluation");
+  add("best-metric", stored_in<std::string>(best_metric, "NAME"),
+      "keep the best checkpoint by this: loss, min:NAME or max:NAME");
+  add("patience", count(patience), "stop after N evaluations that do not improve it");
+  add("min-delta", real(min_delta), "how much an evaluation has to improve it for --patience");
   add("save-every", count(save_every), "save after every N steps, and at the end");
   add("keep-last", count(keep_last), "checkpoints to keep; 0 keeps all");
   add("resume", switched_to(true, resume), "go on from the latest checkpoint, if there is one");

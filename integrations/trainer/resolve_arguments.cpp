@@ -60,6 +60,7 @@ void check_arguments(const TrainerArguments& given) {
   count("--eval-every", given.eval_every, 1);
   count("--eval-batch-size", given.eval_batch_size, 1);
   count("--save-every", given.save_every, 1);
+  count("--patience", given.patience, 0);
   count("--keep-last", given.keep_last, 0);
   const auto real = [](const std::string& flag, std::optional<double> value) {
     if (!value || (std::isfinite(*value) && *value >= 0)) return;
@@ -67,6 +68,7 @@ void check_arguments(const TrainerArguments& given) {
   };
   real("--learning-rate", given.learning_rate);
   real("--weight-decay", given.weight_decay);
+  real("--min-delta", given.min_delta);
   real("--gradient-clipping", given.gradient_clipping);
   if (given.output.empty() && (given.save_every || given.resume)) {
     throw UsageError("--save-every and --resume need a folder for the checkpoints; give --output");

@@ -26,6 +26,9 @@ void adopt_saved_flags(TrainerArguments& arguments, const Config& saved, const L
     adopt("--weight-decay", "trainer.weight_decay", arguments.weight_decay);
   }
   adopt("--warmup-steps", "trainer.warmup_steps", arguments.warmup_steps);
+  adopt("--best-metric", "trainer.best.metric", arguments.best_metric);
+  adopt("--patience", "trainer.best.patience", arguments.patience);
+  adopt("--min-delta", "trainer.best.min_delta", arguments.min_delta);
   // Without a schedule, the rate would stay wherever the warm-up had brought it.
   if (arguments.warmup_steps == 0 && saved.get("trainer.warmup_steps", int64_t{0}) > 0) {
     arguments.warmup_steps = 1;

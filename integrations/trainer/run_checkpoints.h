@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 
+#include "integrations/trainer/best_result.h"
 #include "integrations/trainer/lazy_engine.h"
 #include "integrations/trainer/run_arguments.h"
 #include "integrations/trainer/run_folder.h"
@@ -22,7 +23,9 @@ class RunCheckpoints {
     const RunArguments& arguments;
     const RunFolder* folder;  ///< Null without --output.
     TrainingData* data;       ///< Null if the run only evaluates.
+    BestResult& best;
     const Config& client_state;
+    bool excludes_frozen;
     const LogSink& log;
     std::function<void(const std::filesystem::path&)> on_save;
   };
@@ -42,13 +45,20 @@ class RunCheckpoints {
   /// Collective. Does nothing without a folder, or if no step was taken since the last save or
   /// since the run began.
   void save_if_unsaved();
+  /// Collective. Judges an evaluation of the present step, and saves it if it is the best so far.
+  void keep_if_best(const Metrics& metrics, bool scheduled);
+  /// Collective. Throws `UsageError` if there is none.
+  void load_best();
 
  private:
+  std::filesystem::path start_save(SaveOptions options);
+
   Collaborators with_;
   bool ready_ = false;
   std::optional<LoadReport> resumed_;
   std::optional<int64_t> resumed_step_;
   int64_t saved_step_ = 0;
+  bool has_saved_ = false;
 };
 
 }  // namespace tessera::trainer

@@ -134,6 +134,9 @@ void RunFolder::describe(const Config& config, const TrainerArguments& arguments
   add("learning_rate", arguments.learning_rate);
   add("weight_decay", arguments.weight_decay);
   add("warmup_steps", arguments.warmup_steps);
+  add("best_metric", arguments.best_metric);
+  add("patience", arguments.patience);
+  add("min_delta", arguments.min_delta);
   rest.set("seed", arguments.seed).set("shuffle", arguments.shuffle);
   rest.set("drop_last", arguments.drop_last).set("deterministic", arguments.deterministic);
   files::publish_text(other_arguments(), rest.to_json() + '\n');

@@ -48,6 +48,7 @@ class RunFolder {
   RunFolder(std::filesystem::path path, bool resume);
 
   std::filesystem::path checkpoints() const { return path_ / "checkpoints"; }
+  std::filesystem::path best() const { return checkpoints() / "best"; }
   std::filesystem::path metrics() const { return path_ / "metrics.jsonl"; }
   std::filesystem::path evaluations() const { return path_ / "eval.jsonl"; }
   /// Whether the run is to be resumed, and has a checkpoint for that.

@@ -30,6 +30,8 @@ namespace {
 TrainerArguments for_trial(TrainerArguments arguments) {
   arguments.output.clear();
   arguments.save_every.reset();
+  arguments.best_metric.reset();
+  arguments.patience.reset();
   arguments.resume = false;
   return arguments;
 }
@@ -60,6 +62,7 @@ struct RunInputs {
   std::optional<trainer::TrainingData> data;
   std::optional<trainer::RunFolder> folder;
   trainer::RunArguments arguments;
+  trainer::BestResult best;
 };
 
 RunInputs open_inputs(const TrainerArguments& given, const TrainerOptions& options,
@@ -77,8 +80,16 @@ RunInputs open_inputs(const TrainerArguments& given, const TrainerOptions& optio
   const auto saved = folder ? trainer::SavedRun::peek(*folder) : std::nullopt;
   const size_t samples = options.training ? options.training->size() : 0;
   trainer::RunArguments arguments(given, samples, world.size(), saved, log);
+  trainer::BestResult best;
+  if (data) {
+    best = {arguments.effective(), options.evaluation ? options.evaluation->size() : 0,
+            folder ? &*folder : nullptr};
+  }
   if (folder && world.rank() == 0) folder->create();
-  return {.data = std::move(data), .folder = std::move(folder), .arguments = std::move(arguments)};
+  return {.data = std::move(data),
+          .folder = std::move(folder),
+          .arguments = std::move(arguments),
+          .best = std::move(best)};
 }
 
 /// Collective. Throws on every rank if one refuses its inputs, or if their data differs.
@@ -121,7 +132,9 @@ struct [[gnu::visibility("hidden")]] Trainer::Run {
                      .arguments = inputs.arguments,
                      .folder = pointer_to(inputs.folder),
                      .data = pointer_to(inputs.data),
+                     .best = inputs.best,
                      .client_state = options.client_state,
+                     .excludes_frozen = options.exclude_frozen_parameters,
                      .log = log,
                      .on_save = for_each_callback(owner, &TrainerCallback::on_save)}),
         evaluator(model, options.engine.modules, world, given.eval_batch_size),
@@ -131,7 +144,9 @@ struct [[gnu::visibility("hidden")]] Trainer::Run {
               .evaluation = pointer_to(options.evaluation),
               .evaluator = evaluator,
               .checkpoints = checkpoints,
-              .logs = logs},
+              .best = inputs.best,
+              .logs = logs,
+              .log = log},
              {.on_train_begin = for_each_callback(owner, &TrainerCallback::on_train_begin),
               .on_step = for_each_callback(owner, &TrainerCallback::on_step),
               .on_epoch_end = for_each_callback(owner, &TrainerCallback::on_epoch_end),
@@ -200,6 +215,12 @@ std::filesystem::path Trainer::save() {
   return run_->execute("Trainer::save", [&] {
     return run_->is_trial ? std::filesystem::path() : run_->checkpoints.save();
   });
+}
+
+const std::optional<BestCheckpoint>& Trainer::best() const { return run_->inputs.best.best(); }
+
+void Trainer::load_best() {
+  run_->guard("Trainer::load_best", [&] { run_->checkpoints.load_best(); });
 }
 
 void Trainer::stop() noexcept { run_->loop.stop(); }

@@ -55,18 +55,22 @@ bool TrainingLoop::train() {
     const bool ends_epoch = with_.data->epoch() != report.epoch;
     if (ends_epoch) callbacks_.on_epoch_end(report.epoch);
     if (evaluates && (by_epochs ? ends_epoch : is_due(arguments.eval_every, report.step))) {
-      evaluate();
+      evaluate(Occasion::schedule);
     }
-    if (is_due(arguments.save_every, report.step)) checkpoints.save();
+    // A resumed run must know that this one has lost its patience.
+    const bool gives_up = with_.best.has_lost_patience() && !arguments.output.empty();
+    if (gives_up || is_due(arguments.save_every, report.step)) checkpoints.save();
   }
+  if (with_.best.has_lost_patience()) with_.log(LogLevel::info, with_.best.describe_stop());
 
   const bool completed = finished(engine);
   // Before the last evaluation, which may be long, and again in case a stop comes during it.
   if (!completed || arguments.save_every || options_.save_at_end) checkpoints.save_if_unsaved();
-  if (completed && evaluates && evaluated_step_ != engine.global_steps()) {
+  if (completed && evaluates &&
+      (with_.best.is_active() ? judged_step_ : evaluated_step_) != engine.global_steps()) {
     // A run that was resumed after its last step may have this line already.
     logs.drop_evaluations_from(engine.global_steps());
-    evaluate();
+    evaluate(Occasion::end);
   }
   if (any_rank_stops()) checkpoints.save_if_unsaved();
   engine.wait_for_checkpoint();
@@ -113,7 +117,7 @@ StepReport TrainingLoop::step(Engine& engine) {
           .metrics = std::move(totals.metrics)};
 }
 
-Metrics TrainingLoop::evaluate() {
+Metrics TrainingLoop::evaluate(Occasion occasion) {
   if (!with_.evaluation) {
     throw UsageError("Trainer::evaluate: there is no data; set TrainerOptions::evaluation");
   }
@@ -124,13 +128,18 @@ Metrics TrainingLoop::evaluate() {
   if (with_.data) with_.logs.take_over(with_.checkpoints.resumed_step());
   with_.logs.write_evaluation(evaluated_step_, metrics);
   for (const auto& [name, value] : metrics) engine.record("Eval/" + name, value);
+  if (occasion != Occasion::call) {
+    with_.checkpoints.keep_if_best(metrics, occasion == Occasion::schedule);
+    judged_step_ = evaluated_step_;
+  }
   callbacks_.on_evaluation(metrics);
   return metrics;
 }
 
 bool TrainingLoop::finished(const Engine& engine) const {
   const TrainerArguments& arguments = with_.arguments.effective();
-  return (arguments.steps && engine.global_steps() >= *arguments.steps) ||
+  return with_.best.has_lost_patience() ||
+         (arguments.steps && engine.global_steps() >= *arguments.steps) ||
          (arguments.epochs && with_.data->epoch() >= *arguments.epochs);
 }
 

@@ -35,7 +35,9 @@ class TrainingLoop {
     const Task* evaluation;  ///< Null if there is none.
     const Evaluator& evaluator;
     RunCheckpoints& checkpoints;
+    const BestResult& best;
     RunLogs& logs;
+    const LogSink& log;
   };
 
   struct Options {
@@ -46,10 +48,13 @@ class TrainingLoop {
   TrainingLoop(const Collaborators& collaborators, Callbacks callbacks, Options options);
 
   bool train();
-  Metrics evaluate();
+  Metrics evaluate() { return evaluate(Occasion::call); }
   void stop() noexcept { stop_requested_ = true; }
 
  private:
+  enum class Occasion { call, schedule, end };
+
+  Metrics evaluate(Occasion occasion);
   StepReport step(Engine& engine);
   bool finished(const Engine& engine) const;
   /// Collective.
@@ -59,6 +64,7 @@ class TrainingLoop {
   Callbacks callbacks_;
   Options options_;
   int64_t evaluated_step_ = -1;
+  int64_t judged_step_ = -1;
   std::atomic<bool> stop_requested_ = false;
 };
 

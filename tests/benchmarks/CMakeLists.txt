@@ -1,4 +1,4 @@
-set(names memory checkpoint nvme tensors overlap)
+set(names memory checkpoint nvme tensors overlap loss)
 if(TARGET cuda_mock)
   list(APPEND names mock_offload)
 endif()

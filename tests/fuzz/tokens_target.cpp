@@ -1,7 +1,8 @@
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
-#include "integrations/data/token_file.h"
+#include "integrations/data/packing.h"
 #include "tests/fuzz/support.h"
 #include "tests/fuzz/targets.h"
 
@@ -12,23 +13,34 @@ constexpr size_t kCountOffset = 16;
 constexpr size_t kHeaderBytes = 24;
 
 void read_sequences(const data::TokenFile& file, std::string_view bytes, int64_t length) {
-  std::vector<uint32_t> entries(file.size() + length + 1);
-  bytes.copy(reinterpret_cast<char*>(entries.data()), bytes.size(), kHeaderBytes);
-  std::vector<int64_t> inputs(length);
-  std::vector<int64_t> targets(length);
-  int64_t position = 0;
-  for (size_t sequence = 0; sequence < file.sequences(length); ++sequence) {
-    file.read(sequence, inputs, targets);
-    for (int64_t i = 0; i < length; ++i, ++position) {
-      const bool inside = position + 1 < file.size();
-      const uint32_t next = entries[position + 1];
-      promise(inputs[i] == (inside ? entries[position] & INT32_MAX : 0), "inputs are the file's");
-      promise(targets[i] == (inside && next <= INT32_MAX ? next : data::TokenFile::kIgnored),
-              "a target is the next token, unless that is masked");
-      promise(inputs[i] < file.vocab() && targets[i] < file.vocab(), "tokens fit the vocabulary");
+  std::vector<uint32_t> entries(file.size());
+  const size_t header = bytes[8] == 1 ? kHeaderBytes : kHeaderBytes + 8;
+  bytes.copy(reinterpret_cast<char*>(entries.data()), 4 * entries.size(), header);
+  using Pairs = std::vector<std::pair<int64_t, int64_t>>;
+  Pairs expected;
+  for (size_t i = 0; i < file.records(); ++i) {
+    const auto [piece, runs_on] = file.record(i);
+    for (int64_t at = piece.first;
+         at < piece.first + (runs_on ? piece.count : std::min(piece.count, length)); ++at) {
+      if (entries.at(at + 1) <= INT32_MAX)
+        expected.emplace_back(entries[at] & INT32_MAX, entries[at + 1]);
     }
   }
-  promise(position + 1 >= file.size(), "every token but the first is a target");
+  const data::Packing packing(file, length, data::Packing::Rows::packed);
+  std::vector<int64_t> inputs(length);
+  std::vector<int64_t> targets(length);
+  std::vector<int64_t> positions(length);
+  Pairs found;
+  for (size_t sequence = 0; sequence < packing.sequences(); ++sequence) {
+    packing.read(sequence, inputs, targets, positions);
+    for (int64_t i = 0; i < length; ++i) {
+      promise(inputs[i] < file.vocab() && targets[i] < file.vocab(), "tokens fit the vocabulary");
+      promise(positions[i] == 0 || (i > 0 && positions[i] == positions[i - 1] + 1),
+              "positions count up");
+      if (targets[i] != data::TokenFile::kIgnored) found.emplace_back(inputs[i], targets[i]);
+    }
+  }
+  promise(std::ranges::is_permutation(found, expected), "each target that fits comes once");
 }
 
 bool read_tokens(std::string_view bytes) {
@@ -39,7 +51,7 @@ bool read_tokens(std::string_view bytes) {
   }
   return passes<FileError>([&] {
     const data::TokenFile file(path);
-    promise(kHeaderBytes + 4 * file.size() == bytes.size(), "the tokens fill the file");
+    promise(kHeaderBytes + 4 * file.size() <= bytes.size(), "the file has its tokens");
     for (const int64_t length : {1, 3, 64}) read_sequences(file, bytes, length);
   });
 }

@@ -5,3 +5,7 @@ tessera_rank_test(models_test RANKS 1 2 PCH torch SOURCES *.cpp LINK engine_harn
 
 add_test(NAME token_modes COMMAND python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/token_modes_test.py")
 set_tests_properties(token_modes PROPERTIES TIMEOUT 60)
+
+# For ./dev models.
+tessera_target(print_logits PROGRAM PCH core SOURCES programs/print_logits.cpp LINK tessera::tessera)
+set_target_properties(print_logits PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -59,7 +59,9 @@ class Family:
     def export(self, model):
         example = self.batch(3, 7)
         shapes = [
-            {0: DYNAMIC, 1: DYNAMIC} if each.dim() == 2 and not each.is_floating_point() else {0: DYNAMIC}
+            {0: DYNAMIC, 1: DYNAMIC}
+            if each.dim() == 2 and not each.is_floating_point()
+            else {0: DYNAMIC}
             for each in example
         ]
         return torch.export.export(model, (example,), dynamic_shapes=(shapes,))

@@ -67,7 +67,9 @@ class TheScript(Case):
         torch.manual_seed(0)
         ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
         config = transformers.AutoConfig.for_model(kind, **{**DECODER, **ids, **keys})
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(self.folder / "source")
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(
+            self.folder / "source"
+        )
         write_tokens(self.tokens, VOCAB, torch.randint(VOCAB, (8 * LENGTH + 1,)).tolist())
 
     def train_export(self, said):
@@ -97,7 +99,9 @@ class TheScript(Case):
 
     def test_gemma_keeps_the_mask_of_its_window_alone(self):
         layers = ["sliding_attention", "full_attention"]
-        said = self.check("gemma3_text", sliding_window=4, layer_types=layers, initializer_range=0.3)
+        said = self.check(
+            "gemma3_text", sliding_window=4, layer_types=layers, initializer_range=0.3
+        )
         self.assertNotIn("--eval-model", said)
         graph = torch.export.load(self.folder / "m.pt2").graph
         attention = torch.ops.aten.scaled_dot_product_attention.default
@@ -128,7 +132,9 @@ class TheScript(Case):
         def forward(module, x):
             return usual(module, x) * (9 if module.training else 1)
 
-        with mock.patch.object(transformers.models.llama.modeling_llama.LlamaMLP, "forward", forward):
+        with mock.patch.object(
+            transformers.models.llama.modeling_llama.LlamaMLP, "forward", forward
+        ):
             status, said = self.export()
         self.assertEqual(status, 0, said)
         self.assertIn("--eval-model", said)

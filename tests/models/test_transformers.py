@@ -88,6 +88,14 @@ VARIANTS = {
         },
     },
     "mistral window": {**LLAMA, "model_type": "mistral", "sliding_window": 5},
+    "ministral": {
+        **LLAMA,
+        "model_type": "ministral",
+        "head_dim": 16,
+        "sliding_window": 5,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
+    "qwen3": {**LLAMA, "model_type": "qwen3", "attention_bias": True, "tie_word_embeddings": True},
     "qwen2 window": {
         **LLAMA,
         "model_type": "qwen2",
@@ -160,6 +168,18 @@ class Case(unittest.TestCase):
             self.assertFalse(any(report.values()), report)
         return model.eval()
 
+    def save_random(self, name, settings):
+        """In bf16 and in several files, with config.json as `settings` spell it."""
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for weight in model.parameters():
+            if weight.dim() == 1:
+                weight.data += 0.2 * torch.randn_like(weight)
+        model.to(torch.bfloat16).save_pretrained(self.folder / name, max_shard_size="30KB")
+        (self.folder / name / "config.json").write_text(json.dumps(settings))
+        return self.folder / name
+
     def expect(self, what, ours, theirs, tolerance):
         print(
             f"  {what}: {ours:.6f} against {theirs:.6f}, off by {abs(ours - theirs):.1e}",
@@ -175,8 +195,12 @@ class RealModels(Case):
         records = self.folder / "sums.jsonl"
         records.write_text("".join(json.dumps(record) + "\n" for record in SUMS))
         self.assertEqual(make_tokens("--model", source, "--output", self.tokens, records), (0, ""))
-        ids = read_tokens(self.tokens)[0][-1 - BATCH * LENGTH :]
+        ids, targets = read_tokens(self.tokens)
         vocab = transformers.AutoConfig.from_pretrained(source).vocab_size
+        # In format 1 the records run on, which is how `batch_of` cuts them.
+        masked = [each + 2**31 * (mark == IGNORED) for each, mark in zip(ids, targets, strict=True)]
+        write_tokens(self.tokens, vocab, masked)
+        ids = ids[-1 - BATCH * LENGTH :]
         held_out = write_tokens(self.folder / "eval.tokens", vocab, ids)
         ours = self.train(source, "--steps", STEPS, "--ranks", 2, "--eval-data", held_out)
 
@@ -220,18 +244,6 @@ class TinyModels(Case):
     def write_data(self, sequences):
         torch.manual_seed(0)
         write_tokens(self.tokens, 97, torch.randint(97, (sequences * LENGTH + 1,)).tolist())
-
-    def save_random(self, name, settings):
-        """In bf16 and in several files, with config.json as `settings` spell it."""
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
-        model = transformers.AutoModelForCausalLM.from_config(config)
-        for weight in model.parameters():
-            if weight.dim() == 1:
-                weight.data += 0.2 * torch.randn_like(weight)
-        model.to(torch.bfloat16).save_pretrained(self.folder / name, max_shard_size="30KB")
-        (self.folder / name / "config.json").write_text(json.dumps(settings))
-        return self.folder / name
 
     def test_variants(self):
         self.write_data(BATCH)

@@ -24,10 +24,15 @@ Corpus::Corpus(const std::string& flag, const std::filesystem::path& path, const
 }
 
 void Corpus::open_tokens(const std::filesystem::path& path, const CorpusNeeds& needs) {
-  const std::string vocab = std::to_string(tokens_.emplace(path).vocab());
-  if (tokens_->size() < 2) files::refuse_file(path, "has no token to predict", "give more text");
-  if (!needs.tokenizer.empty()) return tokens_->require_vocab(needs.vocab);
-  if (tokens_->vocab() <= needs.vocab) return;
+  const data::TokenFile file(path);
+  tokens_ = std::make_shared<const data::Packing>(file, length_, needs.rows);
+  if (tokens_->sequences() == 0) {
+    files::refuse_file(path, "has no token to predict",
+                       file.size() < 2 ? "give more text" : "give a larger --seq-len");
+  }
+  if (!needs.tokenizer.empty()) return file.require_vocab(needs.vocab);
+  if (file.vocab() <= needs.vocab) return;
+  const std::string vocab = std::to_string(file.vocab());
   files::refuse_file(
       path, "has a vocab of " + vocab + ", but the model's is " + std::to_string(needs.vocab),
       "give the model vocab=" + vocab);
@@ -57,24 +62,27 @@ void Corpus::open_text(const std::filesystem::path& path, const CorpusNeeds& nee
                      "use vocab=256 or more");
 }
 
-void Corpus::read(size_t sequence, std::span<int64_t> inputs, std::span<int64_t> targets) const {
-  if (tokens_) return tokens_->read(sequence, inputs, targets);
-  read_text(static_cast<int64_t>(sequence) * length_, inputs, targets);
+void Corpus::read(size_t sequence, std::span<int64_t> inputs, std::span<int64_t> targets,
+                  std::span<int64_t> positions) const {
+  if (tokens_) return tokens_->read(sequence, inputs, targets, positions);
+  read_text(static_cast<int64_t>(sequence) * length_, inputs, targets, positions);
 }
 
 void Corpus::draw(int64_t seed, int64_t step, int64_t index, std::span<int64_t> inputs,
-                  std::span<int64_t> targets) const {
+                  std::span<int64_t> targets, std::span<int64_t> positions) const {
   // The standard fixes seed_seq's output, unlike that of its distributions.
   std::seed_seq mixer = {seed, seed >> 32, step, index};
   std::array<uint32_t, 2> words = {};
   mixer.generate(words.begin(), words.end());
   const uint64_t start = (uint64_t{words[0]} << 32 | words[1]) % (size() - length_);
-  read_text(static_cast<int64_t>(start), inputs, targets);
+  read_text(static_cast<int64_t>(start), inputs, targets, positions);
 }
 
-void Corpus::read_text(int64_t start, std::span<int64_t> inputs, std::span<int64_t> targets) const {
+void Corpus::read_text(int64_t start, std::span<int64_t> inputs, std::span<int64_t> targets,
+                       std::span<int64_t> positions) const {
   for (int64_t i = 0; i < length_; ++i) {
     const bool padding = start + i + 1 >= size();
+    positions[i] = i;
     inputs[i] = padding ? 0 : static_cast<uint8_t>((*text_)[start + i]);
     targets[i] =
         padding ? data::TokenFile::kIgnored : static_cast<uint8_t>((*text_)[start + i + 1]);

@@ -4,11 +4,10 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 
-#include "integrations/data/token_file.h"
+#include "integrations/data/packing.h"
 
 namespace tessera::training {
 
@@ -17,6 +16,7 @@ struct CorpusNeeds {
   int64_t length = 0;
   int64_t vocab = 0;
   std::string tokenizer = {};  ///< The folder that has it. Without one, the model also takes bytes.
+  data::Packing::Rows rows = data::Packing::Rows::packed;
 };
 
 /// A token file, or a text with one token per byte, as sequences. Copies are cheap.
@@ -27,24 +27,29 @@ class Corpus {
 
   bool is_text() const { return !tokens_; }
   /// That of its tokenizer, or 0 for a text.
-  int64_t tokenizer_vocab() const { return tokens_ ? tokens_->vocab() : 0; }
+  int64_t tokenizer_vocab() const { return tokens_ ? tokens_->file().vocab() : 0; }
   /// In tokens.
-  int64_t size() const { return tokens_ ? tokens_->size() : std::ssize(*text_); }
+  int64_t size() const { return tokens_ ? tokens_->file().size() : std::ssize(*text_); }
 
-  /// End to end, they make every token but the first a target once. The last may be padded.
-  size_t sequences() const { return (size() - 2) / length_ + 1; }
-  void read(size_t sequence, std::span<int64_t> inputs, std::span<int64_t> targets) const;
+  /// Null for a text.
+  const data::Packing* packing() const { return tokens_.get(); }
+
+  size_t sequences() const { return tokens_ ? tokens_->sequences() : (size() - 2) / length_ + 1; }
+  /// As `Packing::read`.
+  void read(size_t sequence, std::span<int64_t> inputs, std::span<int64_t> targets,
+            std::span<int64_t> positions) const;
   /// For a text: from a place that depends only on the seed, the step and the index in its batch.
   void draw(int64_t seed, int64_t step, int64_t index, std::span<int64_t> inputs,
-            std::span<int64_t> targets) const;
+            std::span<int64_t> targets, std::span<int64_t> positions) const;
 
  private:
   void open_tokens(const std::filesystem::path& path, const CorpusNeeds& needs);
   void open_text(const std::filesystem::path& path, const CorpusNeeds& needs);
-  void read_text(int64_t start, std::span<int64_t> inputs, std::span<int64_t> targets) const;
+  void read_text(int64_t start, std::span<int64_t> inputs, std::span<int64_t> targets,
+                 std::span<int64_t> positions) const;
 
   int64_t length_;
-  std::optional<data::TokenFile> tokens_;
+  std::shared_ptr<const data::Packing> tokens_;
   std::shared_ptr<const std::string> text_;
 };
 

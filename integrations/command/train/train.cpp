@@ -14,6 +14,8 @@
 #include "engine/world/devices.h"
 #include "integrations/command/train/console.h"
 #include "integrations/command/train/exported_language_model.h"
+#include "integrations/command/train/same_run.h"
+#include "integrations/data/token_batch.h"
 #include "integrations/models/gpt.h"
 #include "integrations/trainer/determinism.h"
 #include "integrations/trainer/run_folder.h"
@@ -50,34 +52,11 @@ Model build_model(const Request& request, const Plan& plan) {
   if (plan.gpt) {
     return {build_deferred([&] { return std::make_shared<models::Gpt>(*plan.gpt, recompute); })};
   }
-  return {from_pretrained(request.model, {.recompute = recompute, .dropout = !request.no_dropout})};
+  return {from_pretrained(request.model, {.recompute = recompute,
+                                          .dropout = !request.no_dropout,
+                                          .lora = request.lora,
+                                          .base = request.base_model})};
 }
-
-/// Saves what a checkpoint's shapes do not tell, and compares a resumed run with it.
-class SameRunCheck : public TrainerCallback {
- public:
-  explicit SameRunCheck(const Plan& plan)
-      : heads_(plan.gpt ? plan.gpt->heads : 0), data_size_(plan.data.size()) {}
-
-  Config client_state() const {
-    return Config().set("heads", heads_).set("data_bytes", data_size_);
-  }
-
-  void on_train_begin(Trainer& trainer) override {
-    if (!trainer.resumed()) return;
-    const Config& saved = trainer.resumed()->client_state;
-    trainer::require_saved(saved, "heads", heads_);
-    // Checkpoints from before the Trainer, which checks the seed, have it here.
-    trainer::require_saved(saved, "seed", trainer.arguments().seed);
-    if (saved.get("data_bytes", data_size_) != data_size_ && trainer.engine().rank() == 0) {
-      std::cerr << "tessera: notice: the saved run learned from data of another size\n";
-    }
-  }
-
- private:
-  int64_t heads_;
-  int64_t data_size_;
-};
 
 /// On rank 0, shows how training goes.
 class Reporter : public TrainerCallback {
@@ -92,14 +71,27 @@ class Reporter : public TrainerCallback {
           << "tessera: warning: --data and --eval-data do not come from one tokenizer, so the "
              "evaluation may mean nothing; make both with tools/make_tokens.py\n";
     }
+    for (const Corpus* each : {&plan_.data, plan_.eval_data ? &*plan_.eval_data : nullptr}) {
+      const std::string notice =
+          each != nullptr && !each->is_text() ? each->packing()->long_records() : "";
+      if (!notice.empty()) std::cerr << "tessera: notice: " + notice + "\n";
+    }
     if (trainer.resumed()) std::cout << "Resuming after step " << engine.global_steps() << '\n';
     int64_t parameters = 0;
-    for (const at::Tensor& each : engine.module()->parameters()) parameters += each.numel();
+    for (const at::Tensor& each : engine.module()->parameters()) {
+      if (each.requires_grad()) parameters += each.numel();
+    }
     std::cout << "Training " << parameters << " parameters on " << plan_.data.size()
               << (plan_.data.is_text() ? " bytes of text: " : " tokens: ") << engine.world_size()
               << " x " << engine.device().type() << ", ZeRO stage "
               << engine.zero_optimization_stage() << ", " << engine.train_batch_size()
               << " sequences of " << request_.seq_len << " per step" << std::endl;
+    if (const data::Packing* packing = plan_.data.packing();
+        packing != nullptr && packing->file().records() > 1) {
+      std::cout << packing->file().records() << " records make " << packing->sequences()
+                << " sequences, with " << std::round(1000 * packing->padding()) / 10 << "% padding"
+                << std::endl;
+    }
     progress_.emplace(trainer.total_steps());
   }
 
@@ -122,16 +114,17 @@ class Reporter : public TrainerCallback {
   std::optional<Progress> progress_;
 };
 
-/// Writes the model to its folder, once for a step. It is a callback in a run without checkpoints.
+/// Writes the model or its adapter, once for a step. It is a callback in a run without checkpoints.
 class Exporter : public TrainerCallback {
  public:
   explicit Exporter(const Request& request) : request_(request) {}
 
   void write(Engine& engine) {
     if (written_step_ == engine.global_steps()) return;
-    if (std::dynamic_pointer_cast<ExportedModel>(engine.module())) {
+    if (writes_adapter(request_)) save_adapter(engine, adapter_folder(request_));
+    if (writes_model(request_) && std::dynamic_pointer_cast<ExportedModel>(engine.module())) {
       engine.save_16bit_model(model_folder(request_));
-    } else {
+    } else if (writes_model(request_)) {
       save_pretrained(engine, model_folder(request_));
     }
     written_step_ = engine.global_steps();
@@ -165,25 +158,11 @@ class Exporter : public TrainerCallback {
   int64_t written_step_ = -1;
 };
 
-using Read = std::function<void(size_t, std::span<int64_t> inputs, std::span<int64_t> targets)>;
-using Rows = std::pair<at::Tensor, at::Tensor>;
-
-/// The inputs and the targets of these samples.
-Rows read_rows(const Task::Indices& samples, int64_t length, const Read& read) {
-  const at::Tensor inputs = torch::empty({std::ssize(samples), length}, at::kLong);
-  const at::Tensor targets = torch::empty_like(inputs);
-  const auto row = [&](const at::Tensor& all, size_t index) {
-    return std::span(all.data_ptr<int64_t>() + index * length, length);
-  };
-  for (size_t i = 0; i < samples.size(); ++i) read(samples[i], row(inputs, i), row(targets, i));
-  return {inputs, targets};
-}
-
 /// A corpus in its order, as a dataset.
 struct Sequences {
   std::optional<size_t> size() const { return corpus.sequences(); }
-  Rows get_batch(const Task::Indices& samples) const {
-    return read_rows(samples, length, [this](auto... arguments) { corpus.read(arguments...); });
+  TokenBatch get_batch(const Task::Indices& samples) const {
+    return data::read_batch(samples, length, std::bind_front(&Corpus::read, &corpus));
   }
 
   const Corpus& corpus;
@@ -207,22 +186,24 @@ class Run {
     std::signal(SIGTERM, [](int /*number*/) { stopped_by_sigterm.load()->stop(); });
     const auto restore = c10::make_scope_exit([] { std::signal(SIGTERM, SIG_DFL); });
     if (!trainer_.train()) return false;
-    if (writes_model(request_)) exporter_->write(engine());
+    if (best()) trainer_.load_best();
+    exporter_->write(engine());
     return true;
   }
 
   Engine& engine() { return trainer_.engine(); }
+  const std::optional<BestCheckpoint>& best() const { return trainer_.best(); }
 
   /// Continues a piece of the text by `count` bytes.
   std::string generate(int64_t count) {
     std::string text;
     if (count == 0) return text;
     const torch::NoGradGuard no_grad;
-    const auto [inputs, targets] =
-        read_rows({0}, request_.seq_len, [&](size_t /*sample*/, auto... spans) {
+    const TokenBatch start =
+        data::read_batch({0}, request_.seq_len, [&](size_t /*sample*/, auto... spans) {
           plan_.data.draw(plan_.arguments.seed, /*step=*/0, /*index=*/0, spans...);
         });
-    at::Tensor context = targets;
+    at::Tensor context = start.targets;
     for (int64_t i = 0; i < count; ++i) {
       context = context.slice(1, -request_.seq_len);
       const at::Tensor logits = engine().forward(
@@ -249,35 +230,36 @@ class Run {
   TrainerOptions options(const World& world) {
     const auto in_order = [this](const Corpus& data) {
       return Task(Sequences{data, request_.seq_len},
-                  [this](const Rows& rows) { return score(rows); });
+                  [this](const TokenBatch& batch) { return score(batch); });
     };
     // These depend on the step, so they cannot be fetched ahead, and are in memory anyway.
     const auto draw = [this](const Task::Indices& samples, at::Device /*device*/) {
-      return score(read_rows(samples, request_.seq_len, [this](size_t sample, auto... spans) {
-        const auto index = static_cast<int64_t>(sample) % engine().train_batch_size();
-        plan_.data.draw(plan_.arguments.seed, engine().global_steps() + 1, index, spans...);
-      }));
+      return score(
+          data::read_batch(samples, request_.seq_len, [this](size_t sample, auto... spans) {
+            const auto index = static_cast<int64_t>(sample) % engine().train_batch_size();
+            plan_.data.draw(plan_.arguments.seed, engine().global_steps() + 1, index, spans...);
+          }));
     };
     // Every run ends with an export or a checkpoint. A resumed one saves in either case, or a
     // further --resume would replace the export with what an older checkpoint gives.
-    const bool only_exports =
-        writes_model(request_) && !plan_.resumes && !plan_.arguments.save_every;
-    const auto same_run = std::make_shared<SameRunCheck>(plan_);
-    TrainerOptions result{
-        .training = plan_.draws ? Task(kEndless, draw) : in_order(plan_.data),
-        .callbacks = {same_run, std::make_shared<Reporter>(request_, plan_)},
-        .engine = {.world = world},
-        .client_state = same_run->client_state().set("owns_model", plan_.owns_model),
-        .save_at_end = !only_exports};
+    const bool only_exports = (writes_model(request_) || writes_adapter(request_)) &&
+                              !plan_.resumes && !plan_.arguments.save_every &&
+                              !plan_.arguments.best_metric &&
+                              plan_.arguments.patience.value_or(0) == 0;
+    const auto same_run = std::make_shared<SameRunCheck>(request_, plan_, world.rank());
+    TrainerOptions result{.training = plan_.draws ? Task(kEndless, draw) : in_order(plan_.data),
+                          .callbacks = {same_run, std::make_shared<Reporter>(request_, plan_)},
+                          .engine = {.world = world},
+                          .client_state = same_run->client_state(),
+                          .save_at_end = !only_exports,
+                          .exclude_frozen_parameters = trains_adapter(request_)};
     if (only_exports) result.callbacks.push_back(exporter_);
     if (plan_.eval_data) result.evaluation = in_order(*plan_.eval_data);
     return result;
   }
 
-  Score score(const Rows& rows) {
-    const auto& [inputs, targets] = rows;
-    return {.loss = model_.language->loss(engine().to_device(inputs), engine().to_device(targets)),
-            .weight = targets.ne(kIgnoredTarget).sum().item<double>()};
+  Score score(const TokenBatch& batch) const {
+    return {.loss = model_.language->loss(batch), .weight = batch.weight()};
   }
 
   const Request& request_;
@@ -292,6 +274,9 @@ class Run {
 void rehearse(const Request& request, int ranks) {
   require_gpu_for_each(ranks);
   make_plan(request, ranks);
+  // This reads no weights, and refuses targets that the model lacks.
+  if (request.lora)
+    from_pretrained(request.model, {.lora = request.lora, .base = request.base_model});
   if (in_trial()) return;
   const trainer::RunFolder folder(request.arguments.output, request.arguments.resume);
   folder.create();
@@ -319,6 +304,11 @@ void run(const Request& request, Ranks ranks) {
   if (world.rank() != 0) return;
   if (!sample.empty()) std::cout << "\nSample:\n" << printable(sample) << '\n';
   std::cout << '\n' << memory_table(memory) << '\n';
+  if (const auto& best = run.best()) {
+    std::cout << "Best: step " << best->step << ", with the evaluation loss " << best->value
+              << ", in " << best->path.string() << '\n';
+  }
+  if (writes_adapter(request)) std::cout << "Adapter: " << adapter_folder(request).string() << '\n';
   if (writes_model(request)) std::cout << "Model: " << model_folder(request).string() << '\n';
   if (const auto saved = request.arguments.output / "checkpoints"; exists(saved / "latest")) {
     std::cout << "Checkpoints: " << saved.string() << '\n';

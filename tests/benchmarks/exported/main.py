@@ -1,4 +1,4 @@
-"""An exported Llama beside tessera's own and Python's, and a large one's memory: main.py BIN"""
+"""An exported Llama beside tessera's own and Python's, and a large one's memory."""
 
 import os
 import statistics
@@ -27,7 +27,9 @@ def write_llama(folder, width, layers):
     )
     model = transformers.LlamaForCausalLM(config)
     model.save_pretrained(folder)
-    subprocess.run([sys.executable, TOOL, "--model", folder, "--output", folder / "m.pt2"], check=True)
+    subprocess.run(
+        [sys.executable, TOOL, "--model", folder, "--output", folder / "m.pt2"], check=True
+    )
     return model.train()
 
 
@@ -66,7 +68,9 @@ def is_fast(folder):
             return tuple(map(float, server.stdout.readline().split()))
 
         names = ["native", "exported", "python"]
-        rounds = [{name: step(name) for name in names[:: (-1) ** i]} for i in range(WARM_UP + ROUNDS)]
+        rounds = [
+            {name: step(name) for name in names[:: (-1) ** i]} for i in range(WARM_UP + ROUNDS)
+        ]
     for each in rounds:
         losses = [loss for _, loss in each.values()]
         assert max(losses) - min(losses) < 1e-3, f"the three do different work: {each}"
@@ -89,7 +93,7 @@ def stays_sharded(folder):
 
 
 if __name__ == "__main__":
-    BIN = Path(sys.argv[1])
+    BIN = Path(os.environ["TESSERA_BIN"])
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         verdicts = [is_fast(Path(scratch, "small")), stays_sharded(Path(scratch, "large"))]

@@ -4,13 +4,16 @@ TESSERA_UPDATE_COUNTS=1 writes counts.txt instead of comparing with it, and TESS
 each run of `Exits` N times.
 """
 
+import json
+import math
 import os
 import signal
+import struct
 import sys
 import unittest
 import uuid
 from collections import Counter
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 from support import MockTest
@@ -30,6 +33,16 @@ def train(folder, *flags, model="gpt:layers=1,width=64,heads=2"):
         *("--model", model),
         *("--set", "scheduler.params.warmup_num_steps=2", *flags),
     ]
+
+
+def write_zero_model(folder, config, sizes):
+    header, end = {}, 0
+    for name, shape in sizes.items():
+        begin, end = end, end + 4 * math.prod(shape)
+        header[f"{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": [begin, end]}
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + bytes(end))
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def costs_of(outcomes):
@@ -137,7 +150,16 @@ class Collectives(MockTest):
 class Programs(MockTest):
     def test_a_logged_step_of_train_waits_once_and_copies_nothing_pageable(self):
         folder = self.new_folder()
-        flags = ("--steps", 5, "--ranks", 2, "--set", "steps_per_print=1", "--set", "bf16.enabled=true")
+        flags = (
+            "--steps",
+            5,
+            "--ranks",
+            2,
+            "--set",
+            "steps_per_print=1",
+            "--set",
+            "bf16.enabled=true",
+        )
         flags += ("--set", "zero_optimization.offload_optimizer.device=none")
         flags += ("--set", f"csv_monitor={{enabled: true, output_path: '{folder}'}}")
         for accumulation in 1, 4:
@@ -149,12 +171,48 @@ class Programs(MockTest):
                 self.assertEqual([name for name in cost if "pageable" in name], [])
                 self.assertEqual(cost["h2d.pinned"], 2 * accumulation)
 
+    def test_lora_on_packed_records_waits_once_and_runs_flash_attention(self):
+        folder = self.new_folder()
+        config = {"model_type": "qwen3", "vocab_size": 9, "hidden_size": 64, "head_dim": 32}
+        config |= {"intermediate_size": 8, "num_hidden_layers": 1}
+        config |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+        sizes = {"model.embed_tokens": [9, 64], "model.norm": [64], "lm_head": [9, 64]}
+        layer = {"input_layernorm": [64], "post_attention_layernorm": [64]}
+        layer |= {"mlp.gate_proj": [8, 64], "mlp.up_proj": [8, 64], "mlp.down_proj": [64, 8]}
+        for name, rows in ("q", 64), ("k", 32), ("v", 32), ("o", 64):
+            layer[f"self_attn.{name}_proj"] = [rows, 64]
+        layer |= {"self_attn.q_norm": [32], "self_attn.k_norm": [32]}
+        write_zero_model(
+            folder, config, sizes | {f"model.layers.0.{k}": v for k, v in layer.items()}
+        )
+        ends = list(accumulate([3, 8, 6, 4] * 100))
+        entries = [i % 9 | (i % 2 << 31) for i in range(ends[-1])]
+        header = struct.pack("<8sIIQQ", b"\x89TOKENS\n", 2, 9, len(entries), len(ends))
+        table = struct.pack(f"<{len(entries)}I{len(ends)}Q", *entries, *ends)
+        flags = ("--steps", 5, "--ranks", 2, "--lora", "--set", "bf16.enabled=true")
+        flags += ("--set", "zero_optimization={stage: 3, stage3_param_persistence_threshold: 0}")
+        command = train(self.new_folder(), *flags, model=folder)
+        command[command.index("--data") + 1].write_bytes(header + table)
+        for outcome in self.run_command(command, 2, MOCK_DEVICES=2, MOCK_MARK="SumSquares"):
+            self.assertEqual(outcome.status, 0, outcome.errors)
+            cost = cost_of_fourth_step(outcome)
+            self.assertEqual(waits_in(cost), 1, cost)
+            self.assertEqual([name for name in cost if "pageable" in name], [])
+        command[command.index("--output") + 1] = folder / "again"
+        as_on_an_h100 = {"MOCK_DEVICES": 2, "TORCH_CUDNN_SDPA_DEPRIORITIZED": 0}
+        for outcome in self.run_command(command, 2, MOCK_MARK="flash_fwd", **as_on_an_h100):
+            self.assertEqual(outcome.status, 0, outcome.errors)
+            self.assertIn("mark", [report["when"] for report in outcome.reports])
+
     def test_an_export_trains_with_one_wait_in_a_step(self):
         if not (self.build / "exports").exists():
             self.skipTest("needs a LibTorch from a wheel")
         for name, bf16 in ("language.pt2", "false"), ("language_bf16.pt2", "true"):
             flags = ("--steps", 5, "--ranks", 2, "--set", f"bf16.enabled={bf16}")
-            flags += ("--set", "zero_optimization={stage: 3, stage3_param_persistence_threshold: 0}")
+            flags += (
+                "--set",
+                "zero_optimization={stage: 3, stage3_param_persistence_threshold: 0}",
+            )
             command = train(self.new_folder(), *flags, model=self.build / "exports" / name)
             for outcome in self.run_command(command, 2, MOCK_DEVICES=2, MOCK_MARK="SumSquares"):
                 self.assertEqual(outcome.status, 0, outcome.errors)

@@ -166,6 +166,20 @@ TEST(Edits, ThatChangeNoValueKeepTheMasters) {
   EXPECT_TRUE(identical(engine.state_dict(), before));
 }
 
+TEST(ATargetNetwork, ReachesBf16WeightsAsAnEmaWhereAModuleStalls) {
+  const auto model = std::make_shared<Probe>(std::vector<int64_t>{4});
+  Engine engine = Mode{.stage = 2, .dtype = at::kBFloat16}.engine(model);
+  Ema target(engine, /*decay=*/0.995);
+  const at::Tensor copy = model->weights[0].detach().clone();
+  engine.set_parameter("p0", at::full({4}, 1.25));
+  for (int update = 0; update < 100; ++update) {
+    target.update();
+    copy.lerp_(model->weights[0].detach(), 0.005);
+  }
+  EXPECT_TRUE(near(target.state_dict()["p0"], at::full({4}, 1.25 - (0.25 * std::pow(0.995, 100)))));
+  EXPECT_TRUE(near(copy, at::ones({4}), 0));
+}
+
 TEST(Edits, KeepTheirFullPrecisionInTheMaster) {
   for_each({.dtypes = {at::kBFloat16}}, [](const Mode& mode) {
     Engine engine = mode.engine(seeded<Mlp>(0));

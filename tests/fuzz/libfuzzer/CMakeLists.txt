@@ -18,7 +18,8 @@ set(parsers engine/config/*.cpp engine/files/*.cpp kernels/rules.cpp
             engine/checkpoint/folder.cpp engine/checkpoint/format.cpp
             engine/checkpoint/claims.cpp engine/checkpoint/lineage.cpp engine/checkpoint/manifest.cpp
             engine/checkpoint/publishing.cpp engine/checkpoint/shard_files.cpp
-            integrations/data/token_file.cpp integrations/models/model_config.cpp
+            integrations/data/packing.cpp integrations/data/token_file.cpp
+            integrations/models/model_config.cpp
             integrations/models/rope_keys.cpp integrations/models/specs.cpp
             integrations/exported/program/*.cpp
             tests/config/invariants.cpp tests/fuzz/support.cpp)

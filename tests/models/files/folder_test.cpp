@@ -121,9 +121,9 @@ struct AFolder : ::testing::Test {
   }
 
   std::string refusal() const {
-    return message_of<UsageError>([&] { models::summarize_folder(scratch.path()); });
+    return message_of<UsageError>([&] { return models::ModelFolder(scratch.path()); });
   }
-  int64_t vocab() const { return models::summarize_folder(scratch.path()).vocab; }
+  int64_t vocab() const { return models::ModelFolder(scratch.path()).config.vocab(); }
 
   Scratch scratch;
   Tensors tensors;
@@ -146,7 +146,7 @@ TEST_F(AFolder, ReadsTheSameFromAConfigAsWindowsOrAPersonSavesIt) {
     scratch.put("config.json", text);
     EXPECT_EQ(exported(), clean);
   }
-  EXPECT_EQ(models::summarize_folder(scratch.path()).positions, 16);
+  EXPECT_EQ(models::ModelFolder(scratch.path()).config.positions(), 16);
 }
 
 TEST_F(AFolder, MayBeShardedAndHoldOldBuffersAndOtherWeights) {
@@ -193,15 +193,13 @@ TEST_F(AFolder, WhoseWeightsDoNotFitItsConfigIsRefused) {
 
 TEST_F(AFolder, OfAnotherKindGetsItsRemedy) {
   const auto refusal_of = [](const fs::path& path) {
-    return message_of<UsageError>([&] { models::summarize_folder(path); });
+    return message_of<UsageError>([&] { return models::ModelFolder(path); });
   };
   EXPECT_THAT(refusal_of("distilbert/distilgpt2"), HasSubstr("hf download"));
   EXPECT_THAT(refusal_of(scratch.path() / "config.json"), HasSubstr("name the folder"));
-  scratch.put("lora/adapter_config.json", "{}");
-  EXPECT_THAT(refusal_of(scratch.path() / "lora"), HasSubstr("merge them"));
   scratch.put("ds/latest", "global_step1");
   scratch.put("ds/global_step1/mp_rank_00_model_states.pt", "PK");
-  EXPECT_THAT(message_of<FileError>([&] { models::summarize_folder(scratch.path() / "ds"); }),
+  EXPECT_THAT(message_of<FileError>([&] { return models::ModelFolder(scratch.path() / "ds"); }),
               HasSubstr("DeepSpeed"));
   fs::remove_all(scratch.path() / "ds");
   EXPECT_THAT(refusal(), HasSubstr("download the weights"));
@@ -211,10 +209,32 @@ TEST_F(AFolder, OfAnotherKindGetsItsRemedy) {
   EXPECT_THAT(refusal(), HasSubstr("config.json:1"));
 }
 
-TEST_F(AFolder, WithAdaptersBesideItsModelIsRefused) {
+TEST_F(AFolder, WithAnAdapterTakesOnlyPlainLoraThatFits) {
   write(tensors);
-  scratch.put("adapter_config.json", "{}");
-  EXPECT_THAT(refusal(), HasSubstr("merge_and_unload"));
+  const std::string layer = "base_model.model.model.layers.1.mlp.up_proj.lora_";
+  write({{layer + "A.weight", "F32", {2, 8}}, {layer + "B.weight", "BF16", {12, 2}}},
+        "adapter_model.safetensors");
+  const auto configure = [&](const std::string& setting) {
+    Config config = Config::from_string(R"({"peft_type": "LORA", "r": 2, "lora_alpha": 3,
+        "use_dora": false, "rank_pattern": {}, "modules_to_save": null, "bias": "none"})");
+    scratch.put("adapter_config.json", config.assign(setting).to_json());
+  };
+  configure("use_rslora=true");
+  const models::ModelFolder folder(scratch.path());
+  EXPECT_THAT(folder.adapted_layers, ElementsAre("model.layers.1.mlp.up_proj"));
+  EXPECT_DOUBLE_EQ(folder.adapter.value().shape.scale(), 3 / std::sqrt(2));
+  for (const std::string setting :
+       {"use_dora=true", "peft_type=IA3", "bias=all", "init_lora_weights=pissa",
+        "modules_to_save=['lm_head']", "alpha_pattern={up_proj: 4}", "a_later_option=1"}) {
+    configure(setting);
+    EXPECT_THAT(refusal(), AllOf(HasSubstr(setting.substr(0, setting.find('='))),
+                                 HasSubstr("merge_and_unload")));
+  }
+  configure("r=4");
+  EXPECT_THAT(refusal(), HasSubstr("up_proj.lora_A' that fits"));
+  configure("base_model_name_or_path=org/model");
+  fs::remove(scratch.path() / "config.json");
+  EXPECT_THAT(refusal(), AllOf(HasSubstr("'org/model'"), HasSubstr("--base-model")));
 }
 
 TEST_F(AFolder, HasTheWeightsThatItsConfigNames) {
@@ -234,11 +254,11 @@ TEST_F(AFolder, IsProtectedFromAnExportByAnyPath) {
   fs::create_directory(source / "copy");
   fs::create_symlink(source / "config.json", source / "copy/config.json");
   for (const fs::path& target : {source, source / "link", source / "new/../"}) {
-    EXPECT_THROW(models::protect_source(source, target), UsageError) << target;
+    EXPECT_THROW(models::ModelSource{source}.protect_from(target), UsageError) << target;
   }
-  EXPECT_THROW(models::protect_source(source / "copy", source), UsageError);
-  EXPECT_NO_THROW(models::protect_source(source, source / "copy"));
-  EXPECT_NO_THROW(models::protect_source(source, source / "new"));
+  EXPECT_THROW(models::ModelSource{source / "copy"}.protect_from(source), UsageError);
+  EXPECT_NO_THROW(models::ModelSource{source}.protect_from(source / "copy"));
+  EXPECT_NO_THROW(models::ModelSource{source}.protect_from(source / "new"));
 }
 
 }  // namespace
