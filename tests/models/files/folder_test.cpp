@@ -230,6 +230,8 @@ TEST_F(AFolder, WithAnAdapterTakesOnlyPlainLoraThatFits) {
     EXPECT_THAT(refusal(), AllOf(HasSubstr(setting.substr(0, setting.find('='))),
                                  HasSubstr("merge_and_unload")));
   }
+  configure("lora_alpha=null");
+  EXPECT_THAT(refusal(), HasSubstr("lora_alpha: expected a number"));
   configure("r=4");
   EXPECT_THAT(refusal(), HasSubstr("up_proj.lora_A' that fits"));
   configure("base_model_name_or_path=org/model");
