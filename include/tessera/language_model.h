@@ -41,8 +41,8 @@ class TESSERA_API LanguageModel : public torch::nn::Module {
   /// The mean cross-entropy, in fp32. `targets` holds the token that follows each of `tokens`, or
   /// `kIgnoredTarget`. If all are ignored, the loss is 0.
   ///
-  /// The built-in models never hold all the logits, and have no second derivative of this loss. If
-  /// `targets` is on the host, they compute no logits for those that are ignored.
+  /// Past about 2^26 logits, the built-in models compute them in chunks, and then the loss has no
+  /// second derivative. If `targets` is on the host, they compute none for those that are ignored.
   at::Tensor loss(const at::Tensor& tokens, const at::Tensor& targets);
   /// The same, as if each record were a sequence of its own. It moves the batch to the model.
   at::Tensor loss(const TokenBatch& batch);

@@ -9,7 +9,6 @@
 
 #include <algorithm>
 
-#include "engine/recompute/autocast.h"
 #include "offload/compute.h"
 #include "tessera/error.h"
 #include "tessera/language_model.h"
@@ -20,7 +19,6 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-constexpr int64_t kChunkLogits = int64_t{1} << 26;
 /// Each chunk rounds a 16-bit weight's gradient once more.
 constexpr int64_t kMostChunks = 16;
 constexpr int64_t kRowsOfATile = 128;
@@ -36,7 +34,7 @@ struct HeadLoss : torch::autograd::Function<HeadLoss> {
   static variable_list compute(const at::Tensor& hidden, const at::Tensor& weight,
                                const at::Tensor& targets, const Work& work,
                                const at::Tensor& scale) {
-    const AutocastScope as_given(hidden.device().type(), {}, /*cache=*/false);
+    const c10::impl::ExcludeDispatchKeyGuard as_given(c10::autocast_dispatch_keyset);
     const at::ScalarType wide = offload::full_precision(hidden.scalar_type());
     const at::Tensor counts = targets.ne(kIgnoredTarget).unsqueeze(1);
     const at::Tensor classes = targets.unsqueeze(1) * counts;
@@ -100,19 +98,25 @@ struct HeadLoss : torch::autograd::Function<HeadLoss> {
 
 }  // namespace
 
-at::Tensor head_loss(const at::Tensor& hidden, const at::Tensor& weight,
-                     const at::Tensor& targets) {
+at::Tensor head_loss(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& targets,
+                     int64_t chunk_logits) {
   const at::DeviceType device = hidden.device().type();
   const at::ScalarType dtype =
       at::autocast::is_autocast_enabled(device) && weight.scalar_type() != at::kDouble
           ? at::autocast::get_autocast_dtype(device)
           : weight.scalar_type();
-  const int64_t rows = std::max(kChunkLogits / weight.size(0), hidden.size(0) / kMostChunks);
+  const int64_t rows = std::max(chunk_logits / weight.size(0), hidden.size(0) / kMostChunks);
   const bool trains = at::GradMode::is_enabled();
   const HeadLoss::Work work{.rows = (rows / kRowsOfATile + 1) * kRowsOfATile,
                             .hidden_gradient = trains && hidden.requires_grad(),
                             .weight_gradient = trains && weight.requires_grad()};
-  return HeadLoss::apply(hidden.to(dtype), weight.to(dtype), targets, work);
+  if (hidden.size(0) > work.rows)
+    return HeadLoss::apply(hidden.to(dtype), weight.to(dtype), targets, work);
+  // One chunk would save nothing, and hold the weight's gradient until backward.
+  const at::Tensor logits = torch::linear(hidden, weight).to(offload::full_precision(dtype));
+  return torch::cross_entropy_loss(logits, targets, /*weight=*/{}, at::Reduction::Sum,
+                                   kIgnoredTarget) /
+         targets.ne(kIgnoredTarget).sum().clamp_min(1);
 }
 
 }  // namespace tessera::models

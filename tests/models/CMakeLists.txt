@@ -1,7 +1,9 @@
 tessera_test(model_files_test
              SOURCES files/*.cpp "${PROJECT_SOURCE_DIR}/integrations/command/train/text_file.cpp"
              LINK tessera_model_files tessera_host)
-tessera_rank_test(models_test RANKS 1 2 PCH torch SOURCES *.cpp LINK engine_harness tessera_files)
+tessera_rank_test(models_test RANKS 1 2 PCH torch
+                  SOURCES *.cpp "${PROJECT_SOURCE_DIR}/integrations/models/head_loss.cpp"
+                  LINK engine_harness tessera_files)
 
 add_test(NAME token_modes COMMAND python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/token_modes_test.py")
 set_tests_properties(token_modes PROPERTIES TIMEOUT 60)

@@ -3,7 +3,6 @@
 
 #include "tests/models/tiny.h"
 #include "tests/models/token_bytes.h"
-#include "tests/modules/counted_memory.h"
 
 namespace tessera::testing {
 namespace {
@@ -110,49 +109,7 @@ TEST(TheDatasets, GiveTheSameLossOverAFileOfRecords) {
               trainer.evaluate(Task(TokenDataset(path, 16), in_rows))["loss"], 1e-5);
 }
 
-TEST(TheLoss, HasTheGradientOfWholeLogitsInEveryPrecision) {
-  SKIP_UNLESS(world_size() == 1);
-  const TinyFolder tiny(kTinyLlama);
-  const at::Tensor tokens = some_tokens(40, 16);
-  const at::Tensor targets = some_tokens(40, 16, 1).masked_fill(tokens < 3, kIgnoredTarget);
-  const double count = TokenBatch{tokens, targets}.weight();
-  const auto exact = tiny.plain();
-  const at::Tensor expected = gradient_of(summed_loss(*exact, tokens, targets) / count, *exact);
-  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
-    const auto model = tiny.plain();
-    model->to(dtype);
-    const auto error_of = [&](const at::Tensor& loss) {
-      return (gradient_of(loss * 48, *model) / 48 - expected).norm().item<double>();
-    };
-    EXPECT_LE(error_of(model->loss(tokens, targets)),
-              (1.2 * error_of(summed_loss(*model, tokens, targets) / count)) + 1e-6)
-        << dtype;
-  }
-}
-
-TEST(TheLoss, HoldsOneChunkOfLogitsAtATime) {
-  SKIP_UNLESS(world_size() == 1);
-  constexpr int64_t kVocab = 1 << 19;  // For three chunks.
-  torch::manual_seed(0);
-  const auto model = from_model_config(Config::from_string(kTinyLlama).set("vocab_size", kVocab),
-                                       {.deferred = false});
-  const at::Tensor tokens = some_tokens(40, 16);
-  const at::Tensor targets = some_tokens(40, 16, 1) * 9999;
-  at::Tensor gradient;
-  {
-    const CountedMemory memory;
-    gradient = gradient_of(model->loss(tokens, targets), *model);
-    EXPECT_LT(memory.peak(), 4 * tokens.numel() * kVocab);
-  }
-  at::Tensor expected = torch::zeros_like(gradient);
-  for (int64_t i = 0; i < 40; i += 4) {
-    expected +=
-        gradient_of(summed_loss(*model, tokens.narrow(0, i, 4), targets.narrow(0, i, 4)), *model);
-  }
-  EXPECT_TRUE(near(gradient, expected / tokens.numel()));
-}
-
-TEST(TheLoss, TakesAnAdapterOnTheHeadAndASecondBackward) {
+TEST(TheLoss, TakesAnAdapterOnTheHead) {
   const TinyFolder tiny(kTinyLlama);
   const auto model = from_pretrained(
       tiny.path(), {.lora = LoraOptions{.targets = {"lm_head", "v_proj"}}, .deferred = false});
@@ -161,11 +118,7 @@ TEST(TheLoss, TakesAnAdapterOnTheHeadAndASecondBackward) {
   }
   const Packed packed;
   const at::Tensor expected = gradient_of(packed.one_by_one(*model), *model);
-  const at::Tensor loss = model->loss(packed.batch) * 3;
-  loss.backward({}, /*retain_graph=*/true);
-  EXPECT_TRUE(near(gradient_of(loss, *model) / 3, expected));
-  EXPECT_THAT(refusal([&] { model->loss(packed.batch).backward({}, true, /*create_graph=*/true); }),
-              HasSubstr("no second derivative"));
+  EXPECT_TRUE(near(gradient_of(model->loss(packed.batch), *model), expected));
 }
 
 }  // namespace
