@@ -61,7 +61,8 @@ AdapterFolder::AdapterFolder(const std::filesystem::path& folder) : path(absolut
   Node root = read_adapter_config(folder / kConfig);
   refuse_other_adapters(root);
   const Section json(root);
-  if (json.mentions("lora_alpha") && !json.has("lora_alpha")) json.refuse_value("lora_alpha", "a number");
+  if (json.mentions("lora_alpha") && !json.has("lora_alpha"))
+    json.refuse_value("lora_alpha", "a number");
   shape = {.rank = json.integer("r", 8, AdapterShape::kMaxRank),
            .alpha = json.above(0, "lora_alpha", 8),
            .dropout = json.fraction("lora_dropout", 0)};
