@@ -1,5 +1,6 @@
 """The checks of each part, the most valuable first, with their limits in seconds."""
 
+from command import train_beside_the_cpu
 from programs import look_at_the_machine, tests, time_kernels
 from training import Training, build_deepspeed
 from visit import Check
@@ -39,6 +40,7 @@ PARTS = {
         _gpu("nccl-streams", "Two streams, two NCCL ranks", 25, "*TwoStreams*", ranks=2),
         _gpu("nvme", "GPT, bf16, on NVMe", 25, "AGptMatchesOnNvme"),
         _gpu("shapes", "Odd shapes", 25, "OddShapes*"),
+        Check("command", "tessera train", 60, train_beside_the_cpu),
         Check("kernel-bits", "The kernels, bit for bit", 20, tests("kernels_test", "*/Gpu")),
     ],
     "speed": [

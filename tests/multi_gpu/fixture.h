@@ -8,6 +8,7 @@
 
 #include "tests/bundle/protocol.h"
 #include "tests/engine/harness/modes.h"
+#include "tests/support/shared_gpus.h"
 #include "tests/support/simulated_device.h"
 
 // These tests train on real GPUs, which exchange over NCCL. To try them without one, set
@@ -23,19 +24,11 @@ inline Place place() {
 
 inline at::Device device() { return Mode{.place = place()}.device(); }
 
-/// NCCL lets ranks share a GPU only if it takes them for different machines.
-inline void let_ranks_share_gpus() {
-  if (world_size() <= static_cast<unsigned char>(torch::cuda::device_count())) return;
-  setenv("NCCL_HOSTID", c10::str("rank", rank()).c_str(), 1);
-  setenv("NCCL_SOCKET_IFNAME", "lo", 1);
-  setenv("NCCL_IB_DISABLE", "1", 1);
-}
-
 class Gpu : public ::testing::Test {
  protected:
   void SetUp() override {
     if (place() == Place::gpu && torch::cuda::device_count() == 0) GTEST_SKIP() << "no GPU";
-    let_ranks_share_gpus();
+    let_ranks_share_gpus(rank(), world_size());
   }
 };
 

@@ -12,7 +12,7 @@ namespace {
 constexpr std::chrono::seconds kPeerTimeout(15);
 
 const Scenario kRankOneIsKilled("rank_one_is_killed", [](const std::string& /*argument*/) {
-  let_ranks_share_gpus();
+  let_ranks_share_gpus(rank(), world_size());
   const auto net = seeded<LanguageNet>(0, gpt_config(), PretrainedOptions{});
   Engine engine = Mode{.stage = 3, .place = place(), .dtype = at::kBFloat16}.engine(
       net, sized(default_units(), std::vector<std::string>()));

@@ -3,6 +3,7 @@
 #include "tests/engine/harness/forked.h"
 #include "tests/engine/harness/parity.h"
 #include "tests/engine/property/training.h"
+#include "tests/support/shared_gpus.h"
 #include "tests/support/simulated_device.h"
 
 namespace tessera::testing {
@@ -153,11 +154,19 @@ void expect_plain_result(const Draw& draw, const StateDict& weights, const Norms
   }
 }
 
+/// In a fork, before it first uses CUDA.
+void prepare_gpu(const World& world) {
+  let_ranks_share_gpus(world.rank(), world.size());
+  at::globalContext().setAllowTF32CuDNN(false);
+}
+
 /// Runs `body` on each rank of `leg`. Every rank builds the model from a seed of its own.
 bool run_leg(const Draw& draw, const Leg& leg, int first_seed,
              const std::function<void(Engine&, DrawnNet&)>& body) {
   const auto run_rank = [&](const World& world) {
-    if (leg.mode.place != Place::cpu) {
+    if (leg.mode.place == Place::gpu) {
+      prepare_gpu(world);
+    } else if (leg.mode.place != Place::cpu) {
       simulated_device();
       set_stream_order(leg.mode.place == Place::late ? StreamOrder::late : StreamOrder::early);
     }
@@ -166,7 +175,7 @@ bool run_leg(const Draw& draw, const Leg& leg, int first_seed,
     // All but the drawn room is to be spared, so that no draw runs out of memory.
     const SimulatedRoom device(kDeviceBytes);
     Leg placed = leg;
-    if (leg.room) {
+    if (leg.room && leg.mode.place != Place::gpu) {
       placed.settings.push_back(
           c10::str("tessera.spare_device_memory=", 1 - *leg.room / double{kDeviceBytes}));
     }
@@ -209,18 +218,30 @@ uint64_t from_environment(const char* name, uint64_t otherwise) {
   return text != nullptr ? std::stoull(text) : otherwise;
 }
 
-void expect_all_to_hold(const std::vector<uint64_t>& seeds) {
+void expect_all_to_hold(const std::vector<uint64_t>& seeds, bool on_gpus = false) {
   for (const uint64_t seed : seeds) {
-    const Draw draw(seed);
+    Draw draw(seed);
+    if (on_gpus) draw.before.mode.place = Place::gpu;
+    if (on_gpus && draw.after.mode.place != Place::cpu) draw.after.mode.place = Place::gpu;
     EXPECT_TRUE(holds(draw)) << draw.describe()
                              << "\nrepeat it with TESSERA_DRAWS=1 TESSERA_FIRST_DRAW=" << seed;
   }
 }
 
-TEST(DrawnRuns, EndAsPlainLibTorchDoesWhereverTheyResume) {
-  std::vector<uint64_t> seeds(from_environment("TESSERA_DRAWS", 40));
+std::vector<uint64_t> chosen_seeds(uint64_t default_count) {
+  std::vector<uint64_t> seeds(from_environment("TESSERA_DRAWS", default_count));
   std::iota(seeds.begin(), seeds.end(), from_environment("TESSERA_FIRST_DRAW", 0));
-  expect_all_to_hold(seeds);
+  return seeds;
+}
+
+TEST(DrawnRuns, EndAsPlainLibTorchDoesWhereverTheyResume) { expect_all_to_hold(chosen_seeds(40)); }
+
+TEST(DrawnRuns, EndSoOnGpusToo) {
+  // A process that has counted the GPUs cannot fork ranks that use them.
+  const auto has_gpus = shared_with_forks<bool>();
+  Forks(1, [&](const World& /*world*/) { *has_gpus = torch::cuda::is_available(); }).wait();
+  if (!*has_gpus) GTEST_SKIP() << "no GPU";
+  expect_all_to_hold(chosen_seeds(4), /*on_gpus=*/true);
 }
 
 /// The first leg alone, to its end. Returns a hash of its weights, and its norms.
