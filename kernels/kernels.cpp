@@ -67,7 +67,22 @@ void sum_pieces(std::span<const NormJob> jobs, std::span<Sum> sums, int threads,
   for (size_t i = 0; i < pieces.size(); ++i) sums[pieces[i].job] += partial[i];
 }
 
+/// Makes every bit of the result depend on every bit of `state` and `value`, as SplitMix64 does.
+uint64_t absorb(uint64_t state, uint64_t value) {
+  state = (state ^ value) + 0x9e3779b97f4a7c15;
+  state = (state ^ (state >> 30)) * 0xbf58476d1ce4e5b9;
+  state = (state ^ (state >> 27)) * 0x94d049bb133111eb;
+  return state ^ (state >> 31);
+}
+
 }  // namespace
+
+RandomBits RandomBits::of(uint64_t seed, std::string_view parameter, int64_t update) {
+  uint64_t state = absorb(0, seed);
+  for (const char letter : parameter) state = absorb(state, static_cast<uint8_t>(letter));
+  state = absorb(state, update);
+  return {static_cast<uint32_t>(state), static_cast<uint32_t>(state >> 32) | 1};
+}
 
 void update(std::span<const UpdateJob> jobs, int threads) {
   std::vector<PreparedUpdate> prepared;

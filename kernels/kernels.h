@@ -3,12 +3,14 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 #include "kernels/rules.h"
 
 // Fused passes over host memory. Arrays need only their element's alignment. Each call shares its
 // whole table of jobs among `threads` threads and blocks; no result depends on their number.
-// Narrowing rounds to nearest even and keeps infinities and NaN, as LibTorch's casts do.
+// Narrowing keeps infinities and NaN. Compact state is rounded stochastically, and all else to
+// nearest even, as LibTorch's casts do.
 namespace tessera::kernels {
 
 enum class Dtype : uint8_t { fp32, bf16, fp16 };
@@ -23,6 +25,21 @@ struct Output {
   Dtype dtype = Dtype::fp32;
 };
 
+/// Each element's random bits are `first` plus its index times `stride`. With those two drawn anew
+/// for each update, any two elements' bits are as good as independent, for one addition each.
+struct RandomBits {
+  /// Of a parameter's elements in one update.
+  static RandomBits of(uint64_t seed, std::string_view parameter, int64_t update);
+
+  constexpr uint32_t at(int64_t index) const {
+    return first + static_cast<uint32_t>(index) * stride;
+  }
+  constexpr RandomBits from(int64_t index) const { return {at(index), stride}; }
+
+  uint32_t first = 0;
+  uint32_t stride = 0;
+};
+
 struct UpdateJob {
   Rule rule;
   int64_t step = 1;  ///< Counts this update, from 1.
@@ -31,11 +48,19 @@ struct UpdateJob {
   /// Applied first, and rounded by itself: as if `weighted_sum` had stored the product in fp32.
   float gradient_weight = 1;
   float gradient_scale = 1;  ///< Unscales, averages and clips; negative to maximise.
+  /// If null, `weights` have 16 bits and are the masters, together with any `corrections`.
   float* master = nullptr;
-  std::array<float*, kStateSlots> state{};
+  std::array<void*, kStateSlots> state{};  ///< Of fp32, of bf16 or of codes, by `moment_bits`.
   Output weights;  ///< Receives the rounded master. Null where the masters are the weights.
   /// Reads `weights` first: one that differs from its rounded master replaces that master.
   bool adopt_edits = false;
+
+  // Compact state. See kernels/formats.h.
+  int8_t* corrections = nullptr;
+  int moment_bits = 32;  ///< Fewer only where the rule's buffers `are_moments`.
+  /// Of 8-bit moments, one for each block. The job starts at the start of a block.
+  std::array<uint8_t*, 2> exponents{};
+  RandomBits random = {};
 };
 
 void update(std::span<const UpdateJob> jobs, int threads);

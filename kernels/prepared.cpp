@@ -64,6 +64,11 @@ struct RoundedTo {
   }
 };
 
+uint8_t master_bits_of(const UpdateJob& job) {
+  if (job.master != nullptr) return 32;
+  return job.corrections != nullptr ? 24 : 16;
+}
+
 }  // namespace
 
 template <class Real>
@@ -78,16 +83,22 @@ template ScalarsOf<float> prepare<float>(const Rule&, int64_t);
 template ScalarsOf<double> prepare<double>(const Rule&, int64_t);
 
 PreparedUpdate prepare(const UpdateJob& job) {
+  const StateSpec spec = state_spec(job.rule);
   PreparedUpdate prepared{.scalars = prepare<float>(job.rule, job.step),
                           .numel = job.numel,
                           .gradient = job.gradient,
                           .master = job.master,
                           .weights = job.weights,
+                          .corrections = job.corrections,
+                          .exponents = job.exponents,
                           .gradient_weight = job.gradient_weight,
                           .gradient_scale = job.gradient_scale,
+                          .random = job.random,
+                          .master_bits = master_bits_of(job),
+                          .moment_bits = static_cast<uint8_t>(spec.uses(0) ? job.moment_bits : 32),
                           .adopt_edits = job.adopt_edits && job.weights.data != nullptr};
   for (int slot = 0; slot < kStateSlots; ++slot) {
-    if (state_spec(job.rule).uses(slot)) prepared.state[slot] = job.state[slot];
+    if (spec.uses(slot)) prepared.state[slot] = job.state[slot];
   }
   return prepared;
 }

@@ -78,20 +78,37 @@ using ScalarsOf = std::variant<AdamScalars<Real>, SgdScalars<Real>, LionScalars<
                                AdagradScalars<Real>, RmsPropScalars<Real>>;
 using Scalars = ScalarsOf<float>;
 
+/// How many buffers a rule has where they are compact.
+template <class RuleScalars>
+inline constexpr int kMomentsOf = 0;
+template <>
+inline constexpr int kMomentsOf<AdamScalars<float>> = 2;
+template <>
+inline constexpr int kMomentsOf<SgdScalars<float>> = 1;
+template <>
+inline constexpr int kMomentsOf<LionScalars<float>> = 1;
+
 /// `Real` is float or double.
 template <class Real>
 ScalarsOf<Real> prepare(const Rule& rule, int64_t step);
 
 /// An UpdateJob as the loops take it.
 struct PreparedUpdate {
+  constexpr bool is_compact() const { return master_bits != 32 || moment_bits != 32; }
+
   Scalars scalars;
   int64_t numel = 0;
   Input gradient;
   float* master = nullptr;
-  std::array<float*, kStateSlots> state{};  ///< Null exactly where the rule keeps nothing.
+  std::array<void*, kStateSlots> state{};  ///< Null exactly where the rule keeps nothing.
   Output weights;
+  int8_t* corrections = nullptr;
+  std::array<uint8_t*, 2> exponents{};
   float gradient_weight = 1;
   float gradient_scale = 1;
+  RandomBits random;
+  uint8_t master_bits = 32;
+  uint8_t moment_bits = 32;  ///< 32 where the rule keeps nothing.
   bool adopt_edits = false;  ///< Never set without `weights`.
 };
 

@@ -5,21 +5,20 @@
 namespace tessera::kernels {
 namespace {
 
-using StateNames = std::array<const char*, kStateSlots>;
-
 const char* named_if(bool kept, const char* name) { return kept ? name : nullptr; }
 
-StateNames state_names(const Adam& rule) {
-  return {"exp_avg", "exp_avg_sq", named_if(rule.amsgrad, "max_exp_avg_sq")};
+StateSpec spec_of(const Adam& rule) {
+  return {.names = {"exp_avg", "exp_avg_sq", named_if(rule.amsgrad, "max_exp_avg_sq")},
+          .are_moments = !rule.amsgrad};
 }
-StateNames state_names(const Sgd& rule) {
-  return {named_if(rule.momentum != 0, "momentum_buffer")};
+StateSpec spec_of(const Sgd& rule) {
+  return {.names = {named_if(rule.momentum != 0, "momentum_buffer")}, .are_moments = true};
 }
-StateNames state_names(const Lion& /*rule*/) { return {"exp_avg"}; }
-StateNames state_names(const Adagrad& /*rule*/) { return {"sum"}; }
-StateNames state_names(const RmsProp& rule) {
-  return {"square_avg", named_if(rule.momentum > 0, "momentum_buffer"),
-          named_if(rule.centered, "grad_avg")};
+StateSpec spec_of(const Lion& /*rule*/) { return {.names = {"exp_avg"}, .are_moments = true}; }
+StateSpec spec_of(const Adagrad& /*rule*/) { return {.names = {"sum"}}; }
+StateSpec spec_of(const RmsProp& rule) {
+  return {.names = {"square_avg", named_if(rule.momentum > 0, "momentum_buffer"),
+                    named_if(rule.centered, "grad_avg")}};
 }
 
 }  // namespace
@@ -29,7 +28,7 @@ int StateSpec::buffers() const {
 }
 
 StateSpec state_spec(const Rule& rule) {
-  return {std::visit([](const auto& held) { return state_names(held); }, rule)};
+  return std::visit([](const auto& held) { return spec_of(held); }, rule);
 }
 
 }  // namespace tessera::kernels

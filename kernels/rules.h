@@ -61,16 +61,37 @@ using Rule = std::variant<Adam, Sgd, Lion, Adagrad, RmsProp>;
 inline constexpr int kStateSlots = 3;
 
 /// The buffers that a rule keeps for each parameter. Allocation, checkpoints and the memory
-/// estimate all read this. Each buffer is in full precision, has the parameter's size, and is zero
-/// before step 1.
+/// estimate all read this. Each buffer has the parameter's size, and is zero before step 1.
 struct StateSpec {
   bool uses(int slot) const { return names.at(slot) != nullptr; }
   int buffers() const;
 
   /// LibTorch's names, or null. A buffer keeps its slot whether or not the earlier ones are in use.
   std::array<const char*, kStateSlots> names = {};
+  /// Whether they are a mean and, maybe, a mean square. Only those can have fewer than 32 bits:
+  /// a running sum or maximum would keep every rounding error.
+  bool are_moments = false;
 };
 
 StateSpec state_spec(const Rule& rule);
+
+/// 8-bit moments share an exponent with the others of their block, which has this many.
+inline constexpr int64_t kBlockNumel = 16;
+
+constexpr int64_t blocks_of(int64_t numel) { return (numel + kBlockNumel - 1) / kBlockNumel; }
+
+/// How masters and state are stored, where 32 bits stand for full precision. See kernels/formats.h.
+struct StateFormat {
+  bool operator==(const StateFormat&) const = default;
+
+  // For each parameter, beside a 16-bit weight.
+  double master_bytes() const { return master_bits == 32 ? 4 : (master_bits - 16) / 8.0; }
+  double moment_bytes() const {
+    return moment_bits == 8 ? 1 + 1.0 / kBlockNumel : moment_bits / 8.0;
+  }
+
+  int master_bits = 32;  ///< 32, 24 or 16
+  int moment_bits = 32;  ///< 32, 16 or 8
+};
 
 }  // namespace tessera::kernels

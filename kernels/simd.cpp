@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <variant>
 
 #include "kernels/checksum.h"
@@ -30,80 +31,16 @@ using Body = hn::ScalableTag<float>;
 using Tail = hn::CappedTag<float, 1>;
 constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(Body()));
 
-template <class V>
-HWY_INLINE V operator*(float scalar, V value) {
-  return hn::Mul(hn::Set(hn::DFromV<V>(), scalar), value);
-}
-
-template <class V>
-HWY_INLINE V operator+(V value, float scalar) {
-  return hn::Add(value, hn::Set(hn::DFromV<V>(), scalar));
-}
-
-template <class V>
-HWY_INLINE V root(V value) {
-  return hn::Sqrt(value);
-}
-
-template <class V>
-HWY_INLINE V larger(V a, V b) {
-  return hn::Max(a, b);
-}
-
-template <class V>
-HWY_INLINE V sign_of(V value) {
-  const hn::DFromV<V> d;
-  return hn::IfThenElseZero(hn::Abs(value) > hn::Zero(d), hn::CopySign(hn::Set(d, 1), value));
-}
-
 #undef TESSERA_FORMULA
 #define TESSERA_FORMULA HWY_INLINE
-#include "kernels/formulas.h"
+// Each needs those before it.
+// clang-format off
+#include "kernels/simd_operators.h"
 #include "kernels/simd_casts.h"
-
-template <class D>
-HWY_INLINE hn::Vec<D> edited(D d, hn::Vec<D> master, Output weights, int64_t at) {
-  const Ints<D> di;
-  const auto stored = load(d, {weights.data, weights.dtype}, at);
-  const auto same = hn::BitCast(di, stored) == hn::BitCast(di, round_to(d, master, weights.dtype));
-  return hn::IfThenElse(hn::RebindMask(d, same), master, stored);
-}
-
-template <class D>
-HWY_INLINE hn::Vec<D> load_slot(D d, const float* slot, int64_t at) {
-  return slot != nullptr ? hn::LoadU(d, slot + at) : hn::Zero(d);
-}
-
-template <class D>
-HWY_INLINE void store_slot(D d, hn::Vec<D> value, float* slot, int64_t at) {
-  if (slot != nullptr) hn::StoreU(value, d, slot + at);
-}
-
-// The branches here and in the formulas go the same way throughout a job, and run in the shadow of
-// memory. A loop for each of their combinations would take minutes to compile.
-template <class D, class RuleScalars>
-HWY_INLINE void update_at(D d, const RuleScalars& scalars, const PreparedUpdate& job, int64_t at) {
-  const auto gradient = job.gradient_scale * (job.gradient_weight * load(d, job.gradient, at));
-  auto master = hn::LoadU(d, job.master + at);
-  State<hn::Vec<D>> state{load_slot(d, job.state[0], at), load_slot(d, job.state[1], at),
-                          load_slot(d, job.state[2], at)};
-  if (job.adopt_edits) master = edited(d, master, job.weights, at);
-  master = next_weight(scalars, master, gradient, state);
-  hn::StoreU(master, d, job.master + at);
-  store_slot(d, state[0], job.state[0], at);
-  store_slot(d, state[1], job.state[1], at);
-  store_slot(d, state[2], job.state[2], at);
-  if (job.weights.data != nullptr) store(d, master, job.weights, at);
-}
-
-template <class RuleScalars>
-void update_by(const RuleScalars& rule, const PreparedUpdate& shared, int64_t at, int64_t end) {
-  // No store can alias these copies, so they stay in registers.
-  const RuleScalars scalars = rule;
-  const PreparedUpdate job = shared;
-  for (; at + kLanes <= end; at += kLanes) update_at(Body(), scalars, job, at);
-  for (; at < end; ++at) update_at(Tail(), scalars, job, at);
-}
+#include "kernels/formulas.h"
+#include "kernels/formats.h"
+#include "kernels/simd_update.h"
+// clang-format on
 
 void update_range(const PreparedUpdate& job, int64_t begin, int64_t end) {
   std::visit([&](const auto& scalars) { update_by(scalars, job, begin, end); }, job.scalars);

@@ -4,7 +4,6 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/maximum.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
@@ -12,7 +11,8 @@
 #include <variant>
 
 #include "kernels/checksum.h"
-#include "kernels/prepared.h"
+#include "offload/aten_formulas.h"
+#include "offload/compact.h"
 #include "offload/range.h"
 
 namespace tessera::offload::aten {
@@ -20,14 +20,6 @@ namespace {
 
 // Like the kernels, these passes stay out of autograd's graph and version counters.
 using Unrecorded = at::AutoDispatchBelowADInplaceOrView;
-
-at::Tensor root(const at::Tensor& value) { return value.sqrt(); }
-at::Tensor larger(const at::Tensor& a, const at::Tensor& b) { return at::maximum(a, b); }
-at::Tensor sign_of(const at::Tensor& value) { return value.sign(); }
-
-#define TESSERA_FORMULA
-#include "kernels/formulas.h"
-#undef TESSERA_FORMULA
 
 at::Tensor flat(const at::Tensor& tensor) { return tensor.view(-1); }
 at::Tensor widened(const at::Tensor& tensor, at::ScalarType dtype = at::kFloat) {
@@ -40,14 +32,51 @@ at::Tensor edited(const at::Tensor& master, const at::Tensor& weights) {
   return at::where(stored.view(at::kInt) == rounded.view(at::kInt), master, stored);
 }
 
+/// `RandomBits::at` of each element, in int32, which wraps as uint32 does.
+at::Tensor random_bits(const TensorUpdate& job) {
+  return at::arange(job.gradient.numel(), job.gradient.options().dtype(at::kInt))
+      .mul_(static_cast<int32_t>(job.random.stride))
+      .add_(static_cast<int32_t>(job.random.first));
+}
+
+at::Tensor read_master(const TensorUpdate& job) {
+  if (!job.master.defined()) return CompactMasters{flat(job.weights), job.corrections}.floats();
+  const at::Tensor master = flat(job.master);
+  return job.adopt_edits && job.weights.defined() ? edited(master, job.weights) : master;
+}
+
+void write_master(const TensorUpdate& job, const at::Tensor& master) {
+  if (job.master.defined()) {
+    flat(job.master).copy_(master);
+    if (job.weights.defined()) flat(job.weights).copy_(master);
+    return;
+  }
+  const auto compact = CompactMasters::of(master, job.weights.scalar_type(),
+                                          job.corrections.defined() ? 24 : 16, random_bits(job));
+  flat(job.weights).copy_(compact.weights);
+  if (job.corrections.defined()) job.corrections.copy_(compact.corrections);
+}
+
+at::Tensor read_slot(const TensorUpdate& job, int slot) {
+  const at::Tensor values = flat(job.state[slot]);
+  return job.moment_bits == 32 ? values : CompactMoments{values, job.exponents[slot]}.floats(slot);
+}
+
+void write_slot(const TensorUpdate& job, int slot, const at::Tensor& values) {
+  const CompactMoments stored =
+      job.moment_bits == 32 ? CompactMoments{values}
+                            : CompactMoments::of(values, slot, job.moment_bits, random_bits(job));
+  flat(job.state[slot]).copy_(stored.values);
+  if (stored.exponents.defined()) job.exponents[slot].copy_(stored.exponents);
+}
+
 template <class Real>
 void update_one(const TensorUpdate& job) {
   State<at::Tensor> state;
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
-    if (kernels::state_spec(job.rule).uses(slot)) state[slot] = flat(job.state[slot]);
+    if (kernels::state_spec(job.rule).uses(slot)) state[slot] = read_slot(job, slot);
   }
-  at::Tensor master = flat(job.master);
-  if (job.adopt_edits && job.weights.defined()) master = edited(master, job.weights);
+  at::Tensor master = read_master(job);
   at::Tensor gradient = widened(job.gradient, master.scalar_type());
   if (job.gradient_weight != 1) gradient = job.gradient_weight * gradient;
   master = std::visit(
@@ -56,11 +85,10 @@ void update_one(const TensorUpdate& job) {
       },
       kernels::prepare<Real>(job.rule, job.step));
 
-  flat(job.master).copy_(master);
+  write_master(job, master);
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
-    if (state[slot].defined()) flat(job.state[slot]).copy_(state[slot]);
+    if (state[slot].defined()) write_slot(job, slot, state[slot]);
   }
-  if (job.weights.defined()) flat(job.weights).copy_(master);
 }
 
 void sum_one(const TensorSum& job) {
@@ -79,16 +107,15 @@ void sum_one(const TensorSum& job) {
 
 /// `kernels::checksum_term` of each of `values`, in int32, which wraps as uint32 does.
 at::Tensor checksum_terms(const at::Tensor& values, int64_t first_index) {
-  const auto fold = [](const at::Tensor& bits, int by) {
-    return bits ^ bits.bitwise_right_shift(by).bitwise_and_((1 << (32 - by)) - 1);
-  };
   const at::Tensor bits = values.scalar_type() == at::kFloat
                               ? values.view(at::kInt)
                               : values.view(at::kShort).to(at::kInt).bitwise_and_(0xffff);
   const at::Tensor places = at::arange(values.numel(), bits.options())
                                 .add_(static_cast<int32_t>(first_index))
                                 .mul_(static_cast<int32_t>(kernels::kChecksumStride));
-  return fold(fold(places.add_(bits), 16).mul_(static_cast<int32_t>(kernels::kChecksumFactor)), 15);
+  at::Tensor terms = places.add_(bits);
+  terms = (terms ^ right<16>(terms)).mul_(static_cast<int32_t>(kernels::kChecksumFactor));
+  return terms ^ right<15>(terms);
 }
 
 }  // namespace
@@ -96,8 +123,9 @@ at::Tensor checksum_terms(const at::Tensor& values, int64_t first_index) {
 void update(std::span<const TensorUpdate> jobs) {
   const Unrecorded unrecorded;
   for (const TensorUpdate& job : jobs) {
-    if (job.master.numel() == 0) continue;
-    job.master.scalar_type() == at::kDouble ? update_one<double>(job) : update_one<float>(job);
+    if (job.gradient.numel() == 0) continue;
+    const bool is_fp64 = job.master.defined() && job.master.scalar_type() == at::kDouble;
+    is_fp64 ? update_one<double>(job) : update_one<float>(job);
   }
 }
 

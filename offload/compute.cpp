@@ -42,23 +42,22 @@ class Operands {
     return {tensor.mutable_data_ptr(), dtype};
   }
 
-  /// In the full precision of `master`.
-  float* floats(const char* role, const at::Tensor& tensor, const at::Tensor& master) {
-    const kernels::Output result = output(role, tensor, master.numel());
-    if (const at::ScalarType full = full_precision(master.scalar_type());
-        tensor.scalar_type() != full) {
-      refuse(role, " is ", tensor.scalar_type(), "; it must be ", full);
+  void* array_of(at::ScalarType dtype, const char* role, const at::Tensor& tensor, int64_t numel) {
+    check_shape(role, tensor, numel);
+    if (tensor.scalar_type() != dtype) {
+      refuse(role, " is ", tensor.scalar_type(), "; it must be ", dtype);
     }
-    return static_cast<float*>(result.data);
+    has_fp64_ |= dtype == at::kDouble;
+    return tensor.mutable_data_ptr();
   }
 
- private:
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... parts) const {
     throw Error(c10::str(operation_, ": ", parts..., "."));
   }
 
-  kernels::Dtype check(const char* role, const at::Tensor& tensor, int64_t numel) {
+ private:
+  void check_shape(const char* role, const at::Tensor& tensor, int64_t numel) {
     if (!tensor.defined()) refuse(role, " is undefined; it must be a tensor");
     if (tensor.layout() != at::kStrided || !tensor.is_contiguous()) {
       refuse(role, " must be dense and contiguous");
@@ -70,6 +69,10 @@ class Operands {
     if (tensor.device() != *device_) {
       refuse(role, " is on ", tensor.device(), "; it must be with the others on ", *device_);
     }
+  }
+
+  kernels::Dtype check(const char* role, const at::Tensor& tensor, int64_t numel) {
+    check_shape(role, tensor, numel);
     switch (tensor.scalar_type()) {
       case at::kDouble:
         has_fp64_ = true;
@@ -91,23 +94,36 @@ class Operands {
 };
 
 kernels::UpdateJob update_job(const TensorUpdate& job, Operands& operands) {
-  const int64_t numel = job.master.numel();
-  float* master = operands.floats("the master", job.master, job.master);
+  const at::Tensor& main = job.master.defined() ? job.master : job.weights;
+  const int64_t numel = main.numel();
   kernels::UpdateJob result{.rule = job.rule,
                             .step = job.step,
                             .numel = numel,
                             .gradient = operands.input("the gradient", job.gradient, numel),
                             .gradient_weight = static_cast<float>(job.gradient_weight),
                             .gradient_scale = static_cast<float>(job.gradient_scale),
-                            .master = master,
                             .weights = job.weights.defined()
                                            ? operands.output("the weight", job.weights, numel)
                                            : kernels::Output{},
-                            .adopt_edits = job.adopt_edits};
+                            .adopt_edits = job.adopt_edits,
+                            .moment_bits = job.moment_bits,
+                            .random = job.random};
+  if (job.master.defined() || result.weights.dtype == kernels::Dtype::fp32) {
+    result.master = static_cast<float*>(
+        operands.array_of(full_precision(main.scalar_type()), "the master", job.master, numel));
+  } else if (job.corrections.defined()) {
+    result.corrections = static_cast<int8_t*>(
+        operands.array_of(at::kChar, "the correction", job.corrections, numel));
+  }
+  const kernels::StateSpec spec = kernels::state_spec(job.rule);
+  if (job.moment_bits != 32 && !spec.are_moments) operands.refuse("this rule needs fp32 state");
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
-    if (const char* name = kernels::state_spec(job.rule).names.at(slot)) {
-      result.state[slot] = operands.floats(name, job.state[slot], job.master);
-    }
+    if (!spec.uses(slot)) continue;
+    result.state[slot] = operands.array_of(state_dtype(main.scalar_type(), job.moment_bits),
+                                           spec.names.at(slot), job.state[slot], numel);
+    if (job.moment_bits != 8) continue;
+    result.exponents.at(slot) = static_cast<uint8_t*>(operands.array_of(
+        at::kByte, "the exponent", job.exponents.at(slot), kernels::blocks_of(numel)));
   }
   return result;
 }

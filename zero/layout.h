@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/rules.h"
 #include "offload/range.h"
 
 // How parameters are packed into units. It is the same on every rank.
@@ -21,6 +22,7 @@ using offload::Range;
 /// Every shard, and every parameter outside a flat group, starts at a multiple of this many
 /// elements.
 inline constexpr int64_t kAlignment = 16;
+static_assert(kAlignment % kernels::kBlockNumel == 0, "no shard may cut a block of 8-bit moments");
 
 /// A place in a buffer whose layout is given. See Note [Flat groups].
 struct FlatPlace {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "kernels/rules.h"
 #include "offload/array.h"
 
 namespace tessera::zero {
@@ -25,6 +26,9 @@ struct Plan {
   at::ScalarType accumulation = at::kFloat;
   /// Of gradients between ranks. Unset, they travel as they are.
   std::optional<at::ScalarType> communication = {};
+  /// Of the units that can have it.
+  kernels::StateFormat state_format = {};
+  uint64_t rounding_seed = 0;
 
   /// Of masters and optimizer state, for the share `offload_ratio` of the units.
   std::optional<offload::Placement> offloaded_state = {};

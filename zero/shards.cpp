@@ -41,6 +41,13 @@ void offload_state(std::span<PlannedUnit> units, std::span<const ParameterSpec> 
   }
 }
 
+kernels::StateFormat format_of(const ParameterSpec& parameter, kernels::StateFormat format) {
+  if (c10::elementSize(parameter.dtype) > 2) format.master_bits = 32;
+  // The parameters of a flat group do not start with a block.
+  if (parameter.flat && format.moment_bits == 8) format.moment_bits = 16;
+  return format;
+}
+
 }  // namespace
 
 std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, const Plan& plan,
@@ -59,7 +66,8 @@ std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, c
                   .ranks = ranks,
                   .shards_state = plan.shards_state(),
                   .shards_weights = plan.shards_weights() && !first.persistent,
-                  .placement = {{plan.device}, {plan.device}, {plan.device}}};
+                  .placement = {{plan.device}, {plan.device}, {plan.device}},
+                  .format = format_of(first, plan.state_format)};
     if (unit.shards_weights && plan.offloaded_weights) {
       unit.placement.weights = *plan.offloaded_weights;
     }

@@ -1,10 +1,11 @@
 #include "zero/unit.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/where.h>
 
 #include <algorithm>
 #include <utility>
+
+#include "offload/compact.h"
 
 namespace tessera::zero {
 
@@ -22,18 +23,32 @@ Range Unit::shard(int rank) const {
   return {rank * size, (rank + 1) * size};
 }
 
-offload::Array& Unit::masters() { return made(masters_, MemoryKind::masters); }
+offload::Array Unit::beside_state(MemoryKind kind, at::ScalarType dtype, Range range) {
+  return {context_, kind, placement().state, dtype, range};
+}
 
-offload::Array& Unit::state(int slot) { return made(state_.at(slot), MemoryKind::optimizer_state); }
+offload::Array& Unit::masters() {
+  if (!masters_) {
+    masters_ =
+        beside_state(MemoryKind::masters, has_compact_masters() ? at::kChar : at::kFloat, owned());
+  }
+  return masters_;
+}
 
-offload::Array& Unit::made(offload::Array& array, MemoryKind kind) {
-  if (!array) array = offload::Array(context_, kind, placement().state, full_precision(), owned());
-  return array;
+StateArray& Unit::state(int slot) {
+  StateArray& state = state_.at(slot);
+  if (state) return state;
+  constexpr MemoryKind kKind = MemoryKind::optimizer_state;
+  const int bits = plan_.format.moment_bits;
+  state = {slot, beside_state(kKind, offload::state_dtype(plan_.dtype, bits), owned()),
+           bits == 8 ? beside_state(kKind, at::kByte, StateArray::blocks_of(owned()))
+                     : offload::Array()};
+  return state;
 }
 
 std::shared_ptr<offload::Array> Unit::add_state() {
-  auto array = std::make_shared<offload::Array>();
-  made(*array, MemoryKind::optimizer_state);
+  auto array = std::make_shared<offload::Array>(
+      beside_state(MemoryKind::optimizer_state, full_precision(), owned()));
   added_.push_back(array);
   return array;
 }
@@ -50,7 +65,7 @@ void Unit::count_movable_bytes(std::array<int64_t, kMemoryTiers>& bytes) const {
   if (plan_.shards_state) on(placement().gradients) += gradients_.bytes();
   const auto width = static_cast<int64_t>(c10::elementSize(full_precision()));
   on(placement().state) += masters_.bytes() + added_states() * owned().size() * width;
-  for (const offload::Array& each : state_) on(placement().state) += each.bytes();
+  for (const StateArray& each : state_) on(placement().state) += each.bytes();
 }
 
 void Unit::move_to(const UnitPlacement& placement) {
@@ -61,7 +76,10 @@ void Unit::move_to(const UnitPlacement& placement) {
     if (array) array.move_to(placement.state);
   };
   move(masters_);
-  std::ranges::for_each(state_, move);
+  for (StateArray& each : state_) {
+    move(each.values);
+    move(each.exponents);
+  }
   for (const auto& each : added_) {
     if (const auto array = each.lock()) move(*array);
   }
@@ -76,24 +94,20 @@ void Unit::drop_state() {
 }
 
 at::Tensor Unit::read_values(Range part, at::Device device) {
-  at::Tensor weights = read_floats(weights_, part, device);
-  if (!masters_) return weights;
-  const at::Tensor masters = read_floats(masters_, part, device);
+  if (!masters_) return read_floats(weights_, part, device);
+  const at::Tensor weights = read_copy(weights_, part, device);
+  const at::Tensor masters = read_copy(masters_, part, device);
+  if (has_compact_masters()) return offload::CompactMasters{weights, masters}.floats();
   return at::where(masters.to(plan_.dtype).eq(weights), masters, weights);
 }
 
 void Unit::write_values(Range part, const at::Tensor& values) {
   updated_checksum.reset();
   weights_.write(part, values.to(plan_.dtype));
-  if (needs_masters() && (masters_ || values.scalar_type() != plan_.dtype)) {
-    masters().write(part, values.to(at::kFloat));
-  }
-}
-
-at::Tensor read_floats(offload::Array& array, Range part, at::Device device) {
-  const at::Tensor values = at::empty({part.size()}, at::dtype(array.dtype()).device(device));
-  array.read(part, values);
-  return values.to(offload::full_precision(array.dtype()));
+  if (!needs_masters() || (!masters_ && values.scalar_type() == plan_.dtype)) return;
+  masters().write(part, has_compact_masters()
+                            ? offload::CompactMasters::of(values, plan_.dtype, 24).corrections
+                            : values.to(at::kFloat));
 }
 
 }  // namespace tessera::zero

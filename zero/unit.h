@@ -12,11 +12,13 @@
 #include "zero/gradient_shard.h"
 #include "zero/layout.h"
 #include "zero/parameter.h"
+#include "zero/state_array.h"
 
 // Note [Masters]
 // In fp32 and fp64 the weights are the masters. A 16-bit weight has an fp32 master, which counts
 // only while it rounds to that weight. So an edit by any route wins, and masters can start as
-// zeros.
+// zeros. A compact master has the weight as its top 16 bits, so an edit wins there too. With 24
+// bits it keeps the correction, which is less than half of the weight's last place.
 namespace tessera::zero {
 
 struct UnitPlacement {
@@ -35,6 +37,7 @@ struct UnitPlan {
   bool shards_state = false;
   bool shards_weights = false;
   UnitPlacement placement = {};
+  kernels::StateFormat format = {};
 };
 
 /// A flat run of parameters that is reduced, updated and gathered as one. All its arrays are
@@ -60,11 +63,15 @@ class Unit {
   GradientShard& gradient_shard() { return gradients_; }
   // These hold the owned part, and start as zeros when they are first asked for.
   offload::Array& gradients() { return gradients_.sums(); }
+  /// In fp32, or the corrections of 24-bit masters.
   offload::Array& masters();
-  offload::Array& state(int slot);
-  /// Of its masters and state.
+  StateArray& state(int slot);
+  /// In which its masters and state are computed.
   at::ScalarType full_precision() const { return offload::full_precision(plan_.dtype); }
-  bool needs_masters() const { return plan_.dtype != full_precision(); }
+  bool needs_masters() const {
+    return plan_.dtype != full_precision() && plan_.format.master_bits != 16;
+  }
+  bool has_compact_masters() const { return plan_.format.master_bits != 32; }
   bool has_masters() const { return static_cast<bool>(masters_); }
   bool has_state(int slot) const { return static_cast<bool>(state_.at(slot)); }
 
@@ -93,7 +100,7 @@ class Unit {
   at::Tensor updated_checksum;
 
  private:
-  offload::Array& made(offload::Array& array, MemoryKind kind);
+  offload::Array beside_state(MemoryKind kind, at::ScalarType dtype, Range range);
 
   offload::OffloadContext& context_;
   std::string name_;
@@ -102,11 +109,8 @@ class Unit {
   offload::Array weights_;
   GradientShard gradients_;
   offload::Array masters_;
-  std::array<offload::Array, kernels::kStateSlots> state_;
+  std::array<StateArray, kernels::kStateSlots> state_;
   std::vector<std::weak_ptr<offload::Array>> added_;
 };
-
-/// A part of `array` as a new tensor in full precision.
-at::Tensor read_floats(offload::Array& array, Range part, at::Device device);
 
 }  // namespace tessera::zero

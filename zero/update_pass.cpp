@@ -43,9 +43,10 @@ UpdatePass::Job UpdatePass::job_for(const Chunk& chunk, Assignments assignments)
   Unit& unit = *chunk.unit;
   Job job{.unit = &unit, .range = chunk.range};
   for (const Parameter* each : chunk.parameters) {
-    const Assignment& assignment = *assignments[each->index];
-    job.segments.push_back(
-        {each->range & chunk.range, assignment, std::max<int64_t>(each->steps, 1)});
+    Assignment assignment = *assignments[each->index];
+    const Range part = each->range & chunk.range;
+    assignment.random = assignment.random.from(part.begin - each->range.begin);
+    job.segments.push_back({part, assignment, std::max<int64_t>(each->steps, 1)});
     for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
       job.slots.at(slot) |= kernels::state_spec(assignment.rule).uses(slot);
     }
@@ -76,7 +77,11 @@ UpdatePass::Leases UpdatePass::open(const Job& job) {
   }
   for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
     if (!job.slots.at(slot)) continue;
-    leases.state.at(slot) = unit.state(slot).lease(job.range, Access::modify, device);
+    StateArray& state = unit.state(slot);
+    leases.state.at(slot) = state.values.lease(job.range, Access::modify, device);
+    if (!state.exponents) continue;
+    leases.exponents.at(slot) =
+        state.exponents.lease(StateArray::blocks_of(job.range), Access::modify, device);
   }
   return leases;
 }
@@ -94,22 +99,36 @@ void UpdatePass::update(Unit& unit) {
   if (updates_across_the_bus(unit)) note_updated_weights(unit, options_.threads);
 }
 
+offload::TensorUpdate UpdatePass::update_of(const Job& job, const Segment& segment,
+                                            Leases& leases) {
+  const auto& [part, assignment, step] = segment;
+  const Range blocks = StateArray::blocks_of(part);
+  offload::TensorUpdate update{
+      .rule = assignment.rule,
+      .step = step,
+      .gradient = leases.gradients[part],
+      .gradient_weight = leases.gradient_weight,
+      .gradient_scale = assignment.gradient_scale,
+      .state = {leases.state[0][part], leases.state[1][part], leases.state[2][part]},
+      .weights = leases.weights[part],
+      .moment_bits = job.unit->plan().format.moment_bits,
+      .exponents = {leases.exponents[0][blocks], leases.exponents[1][blocks]},
+      .random = assignment.random};
+  if (job.unit->has_compact_masters()) {
+    update.corrections = leases.masters[part];
+  } else if (job.unit->needs_masters()) {
+    update.master = leases.masters[part];
+    update.adopt_edits = job.reads_weights;
+  } else {
+    std::swap(update.master, update.weights);
+  }
+  return update;
+}
+
 void UpdatePass::run(const Job& job, Leases& leases) const {
-  const bool mixed = job.unit->needs_masters();
   std::vector<offload::TensorUpdate> updates;
   updates.reserve(job.segments.size());
-  for (const auto& [part, assignment, step] : job.segments) {
-    updates.push_back(
-        {.rule = assignment.rule,
-         .step = step,
-         .gradient = leases.gradients[part],
-         .gradient_weight = leases.gradient_weight,
-         .gradient_scale = assignment.gradient_scale,
-         .master = mixed ? leases.masters[part] : leases.weights[part],
-         .state = {leases.state[0][part], leases.state[1][part], leases.state[2][part]},
-         .weights = mixed ? leases.weights[part] : at::Tensor(),
-         .adopt_edits = mixed && job.reads_weights});
-  }
+  for (const Segment& segment : job.segments) updates.push_back(update_of(job, segment, leases));
   timed(options_.spans, lane_, "update", job.unit->name(), 0,
         [&] { offload::update(updates, options_.threads); });
   if (!job.reads_weights) round_the_rest(job, leases);
@@ -117,6 +136,7 @@ void UpdatePass::run(const Job& job, Leases& leases) const {
     lease->finish();
   }
   for (offload::Lease& lease : leases.state) lease.finish();
+  for (offload::Lease& lease : leases.exponents) lease.finish();
 }
 
 // The whole chunk is uploaded: padding too, and parameters that have had no gradient this time.

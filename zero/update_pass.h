@@ -15,6 +15,7 @@ namespace tessera::zero {
 struct Assignment {
   kernels::Rule rule;
   double gradient_scale = 1;
+  kernels::RandomBits random = {};  ///< For compact state, from the parameter's first element.
 };
 
 /// By parameter.
@@ -35,7 +36,7 @@ class UpdatePass {
  private:
   struct Segment {
     Range range;
-    Assignment assignment;
+    Assignment assignment;  ///< Its random bits start with the segment.
     int64_t step = 1;
   };
   struct Job {
@@ -52,12 +53,14 @@ class UpdatePass {
     offload::Lease weights;
     offload::Lease masters;
     std::array<offload::Lease, kernels::kStateSlots> state;
+    std::array<offload::Lease, 2> exponents;
   };
 
   static std::vector<Job> plan(std::span<Unit* const> units, Assignments assignments,
                                int64_t chunk_numel);
   static Job job_for(const Chunk& chunk, Assignments assignments);
   static Leases open(const Job& job);
+  static offload::TensorUpdate update_of(const Job& job, const Segment& segment, Leases& leases);
   void run(const Job& job, Leases& leases) const;
   void round_the_rest(const Job& job, Leases& leases) const;
 

@@ -11,7 +11,7 @@ namespace tessera::zero {
 
 bool updates_across_the_bus(Unit& unit) {
   const UnitPlacement& placement = unit.placement();
-  return unit.needs_masters() && placement.state.device.is_cpu() &&
+  return unit.needs_masters() && !unit.has_compact_masters() && placement.state.device.is_cpu() &&
          !placement.weights.device.is_cpu();
 }
 

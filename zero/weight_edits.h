@@ -9,9 +9,12 @@
 // on the device. Fetching them would double what comes down the bus. So the device takes a checksum
 // of a unit's shard after its update and before the next, and only a shard that has changed is
 // fetched. An edit goes unseen once in 2^32 times, and one of a single element never does.
+//
+// Compact masters are there to save memory, so the host keeps no copy of their weights. It fetches
+// them for each update, while the bus is idle in that direction.
 namespace tessera::zero {
 
-/// Whether the unit's masters are on the host, and its weights on an accelerator.
+/// Whether the unit's fp32 masters are on the host, and its weights on an accelerator.
 bool updates_across_the_bus(Unit& unit);
 
 /// For such a unit, once the current stream follows its new weights.

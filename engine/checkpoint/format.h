@@ -16,7 +16,8 @@ namespace tessera::checkpoints {
 using Json = nlohmann::json;
 using offload::Range;
 
-inline constexpr int kVersion = 1;
+/// The newest. Only a checkpoint with corrections or exponents has it.
+inline constexpr int kVersion = 2;
 inline constexpr const char* kManifest = "manifest.json";
 inline constexpr int64_t kChunkBytes = 4 << 20;
 /// The remedy for a damaged file.
@@ -26,6 +27,9 @@ inline constexpr std::string_view kRestore = "restore it from a copy, or load an
 inline const std::string kWeights = "weights/";
 inline const std::string kBuffers = "buffers/";
 inline const std::string kGradients = "gradients/";
+// These come before the whole name of the compact tensor that they belong to.
+inline const std::string kCorrections = "corrections/";
+inline const std::string kExponents = "exponents/";
 inline std::string slot_prefix(int slot) { return "moment" + std::to_string(slot) + "/"; }
 inline std::string ema_prefix(const std::string& name) { return "ema/" + name + "/"; }
 inline std::string rank_prefix(int rank) { return "rank" + std::to_string(rank) + "/"; }

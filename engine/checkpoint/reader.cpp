@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "engine/checkpoint/compact_tensors.h"
 #include "engine/checkpoint/shard_files.h"
 #include "engine/config/hjson.h"
 #include "engine/files/tensors.h"
@@ -57,6 +58,7 @@ Reader::Reader(fs::path folder)
   for (const NamedTensor& tensor : manifest_->tensors()) {
     tensors_.emplace(tensor.first, stored_in(shards, {manifest_, &tensor}));
   }
+  decode_compact_tensors(tensors_, *manifest_);
 }
 
 Config Reader::client_state() const {

@@ -7,6 +7,13 @@
 #include "zero/unit.h"
 
 namespace tessera::checkpoints {
+namespace {
+
+at::Tensor on_the_host(offload::Array& array, Range part) {
+  return array.rests_on(at::kCPU) ? array[part] : zero::read_copy(array, part, at::kCPU);
+}
+
+}  // namespace
 
 void SavePlan::add_whole(std::string name, const at::Tensor& tensor) {
   const at::Tensor flat = tensor.detach().contiguous().view(-1);
@@ -37,12 +44,23 @@ void SavePlan::add_shard(const std::string& name, const zero::Parameter& paramet
 
 void SavePlan::add_shard(const std::string& name, const zero::Parameter& parameter,
                          offload::Array& array) {
-  add_shard(name, parameter, array.dtype(), [&array](Range part) {
-    if (array.rests_on(at::kCPU)) return array[part];
-    at::Tensor values = at::empty({part.size()}, array.dtype());
-    array.read(part, values);
-    return values;
-  });
+  add_shard(name, parameter, array.dtype(),
+            [&array](Range part) { return on_the_host(array, part); });
+}
+
+void SavePlan::add_state(const std::string& name, const zero::Parameter& parameter,
+                         zero::StateArray& state) {
+  const size_t before = entries.size();
+  add_shard(name, parameter, state.values);
+  if (!state.exponents || entries.size() == before) return;
+  const int64_t first = parameter.range.begin / kernels::kBlockNumel;
+  entries.push_back({kExponents + name,
+                     {{kernels::blocks_of(parameter.range.size())}},
+                     zero::StateArray::blocks_of(entries.back().range),
+                     at::kByte,
+                     [&array = state.exponents, first](Range part) {
+                       return on_the_host(array, {part.begin + first, part.end + first});
+                     }});
 }
 
 int64_t SavePlan::bytes() const {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "engine/checkpoint/format.h"
-#include "offload/array.h"
 #include "zero/parameter.h"
+#include "zero/state_array.h"
 
 namespace tessera::checkpoints {
 
@@ -32,6 +32,9 @@ struct SavePlan {
                  const std::function<at::Tensor(Range)>& read);
   /// The same out of an array of its unit.
   void add_shard(const std::string& name, const zero::Parameter& parameter, offload::Array& array);
+  /// The same, with any exponents.
+  void add_state(const std::string& name, const zero::Parameter& parameter,
+                 zero::StateArray& state);
 
   int64_t bytes() const;
   /// Copies all entries' values, so that they no longer depend on the engine.

@@ -59,6 +59,13 @@ bool within_limits(const Json& node, int64_t depth, int64_t& values) {
                      [&](const Json& each) { return within_limits(each, depth + 1, values); });
 }
 
+int version_for(const Json& tensors) {
+  const bool has_compact = std::ranges::any_of(members_of(tensors), [](const auto& each) {
+    return each.first.starts_with(kCorrections) || each.first.starts_with(kExponents);
+  });
+  return has_compact ? kVersion : 1;
+}
+
 void publish(Json manifest, const std::vector<std::string>& reports, const Destination& to,
              int64_t sequence, const files::Sources& sources) {
   const fs::path folder = to.root / to.tag;
@@ -80,7 +87,7 @@ void publish(Json manifest, const std::vector<std::string>& reports, const Desti
     }
   }
   manifest["format"] = "tessera checkpoint";
-  manifest["version"] = kVersion;
+  manifest["version"] = version_for(tensors);
   manifest["sequence"] = sequence;
   if (to.latest) manifest["latest_as"] = to.tag;
   manifest["lineage"] = {{"writer", to.run.writer}, {"saves", to.run.saves}};

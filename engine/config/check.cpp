@@ -52,6 +52,13 @@ std::string precision_text(const Cursor& root) {
          (autocast["enabled"].flag() ? ", autocast " + shown(autocast["dtype"], "bf16") : "");
 }
 
+std::string format_text(kernels::StateFormat format) {
+  const auto part = [](int bits, const char* what) {
+    return bits == 32 ? "" : ", " + std::to_string(bits) + "-bit " + what;
+  };
+  return part(format.master_bits, "masters") + part(format.moment_bits, "moments");
+}
+
 std::string offload_text(const char* what, const OffloadSettings& offload) {
   if (offload.device == OffloadDevice::none) return "";
   return std::string(", ") + what + (offload.device == OffloadDevice::cpu ? " on cpu" : " on nvme");
@@ -68,7 +75,7 @@ std::string summary_of(const Resolved& resolved, int ranks) {
   row("batch", shown(root["train_batch_size"]) + " (micro-batch " +
                    shown(root["train_micro_batch_size_per_gpu"]) + ", accumulation " +
                    shown(root["gradient_accumulation_steps"]) + ")");
-  row("precision", precision_text(root));
+  row("precision", precision_text(root) + format_text(resolved.settings.precision.state));
   row("stage", shown(root["zero_optimization"]["stage"]) +
                    (zero.auto_placement ? ", placed automatically"
                                         : offload_text("optimizer", zero.offload_optimizer) +

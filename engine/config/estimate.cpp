@@ -54,12 +54,16 @@ decltype(MemoryReport::use) estimate_memory(const Settings& settings, const Mode
   };
   const MemoryTier state_tier = resting_tier(zero.offload_optimizer, compute);
   const bool mixed = element_bytes(precision.weights) == 2;
-  if (mixed) add_owned(MemoryKind::masters, state_tier, 4 * owned);
+  const auto times = [](double bytes, int64_t elements) {
+    return std::llround(bytes * static_cast<double>(elements));
+  };
+  if (mixed)
+    add_owned(MemoryKind::masters, state_tier, times(precision.state.master_bytes(), owned));
+  const double moment_bytes = precision.weights == Dtype::fp64 ? 8 : precision.state.moment_bytes();
   const auto state_bytes = [&](int64_t elements, int sharded_from_stage) {
     const double buffers =
         static_cast<double>(elements) / static_cast<double>(std::max<int64_t>(1, model.trained));
-    return (mixed ? 4 : element_bytes(precision.weights)) *
-           std::llround(buffers * static_cast<double>(held(model.trained, sharded_from_stage)));
+    return times(moment_bytes, times(buffers, held(model.trained, sharded_from_stage)));
   };
   add_owned(MemoryKind::optimizer_state, state_tier, state_bytes(model.state_elements, 1));
   // An opaque optimizer's tensors are spread over the ranks at every stage, and any offload keeps

@@ -23,7 +23,9 @@ std::string range_text(const Key& key) {
 std::string choices_text(const Key& key) {
   std::vector<std::string> names;
   names.reserve(key.choices.size());
-  for (const Choice& choice : key.choices) names.push_back(brief({choice.name}));
+  for (const Choice& choice : key.choices) {
+    names.push_back(key.type == Type::integer ? choice.name : brief({choice.name}));
+  }
   return join(names, ", ");
 }
 
@@ -53,7 +55,7 @@ std::string Key::expectation() const {
     case Type::flag:
       return "true or false";
     case Type::integer:
-      return "an integer" + range_text(*this);
+      return choices.empty() ? "an integer" + range_text(*this) : "one of " + choices_text(*this);
     case Type::number:
       return "a number" + range_text(*this);
     case Type::text:

@@ -57,7 +57,7 @@ Key file_monitor(const char* name, const char* help) {
 
 Key fp16_key() {
   return section(
-      "fp16", "Training in fp16, with fp32 masters and loss scaling.",
+      "fp16", "Training in fp16, with master weights and loss scaling.",
       {flag("enabled", false),
        number("loss_scale", "A fixed scale, or 0 for a dynamic one.").at_least(0).otherwise(0),
        integer("initial_scale_power", "A dynamic scale starts at 2 to this power.")
@@ -69,18 +69,18 @@ Key fp16_key() {
        flag("consecutive_hysteresis", false, "Whether a clean update restarts that count."),
        number("min_loss_scale", "The lowest dynamic scale.").otherwise(1),
        flag("auto_cast", false, "Casts the floating-point inputs of `forward` to fp16."),
-       flag("fp16_master_weights_and_grads", false, "tessera keeps masters in fp32")
-           .unsupported()});
+       flag("fp16_master_weights_and_grads", false,
+            "Means 16 for `tessera.master_bits`, and fp16 for `data_types.grad_accum_dtype`.")});
 }
 
 Key bf16_key() {
   return section(
-      "bf16", "Training in bf16, with fp32 masters.",
+      "bf16", "Training in bf16, with master weights.",
       {flag("enabled", false), flag("check_grad_overflow", true).idle(),
        flag("immediate_grad_update", false).harmless(),
-       flag("bf16_master_weights_and_grads", false, "tessera keeps masters in fp32").unsupported(),
-       flag("bf16_optimizer_states", false, "tessera keeps optimizer state in fp32")
-           .unsupported()});
+       flag("bf16_master_weights_and_grads", false,
+            "Means 16 for `tessera.master_bits`, and bf16 for `data_types.grad_accum_dtype`."),
+       flag("bf16_optimizer_states", false, "Means 16 for `tessera.moment_bits`.")});
 }
 
 Key offload(const char* name, const char* help, int buffers, const std::vector<Key>& own) {
@@ -215,6 +215,13 @@ Key tessera_key() {
            .at_most(1)
            .otherwise(0.02)
            .tuning(),
+       integer("master_bits", "The bits of the master of a 16-bit weight. Unset, 32.")
+           .among({{"32"}, {"24"}, {"16"}}),
+       integer("moment_bits", "The bits of each of an optimizer's moments. Unset, 32.")
+           .among({{"32"}, {"16"}, {"8"}}),
+       integer("rounding_seed", "Decides the stochastic rounding of masters and moments.")
+           .at_least(0)
+           .otherwise(0),
        param_groups_key(), per_tensor_key(),
        section(
            "optimizers", "Further optimizers, by name.",
@@ -268,7 +275,7 @@ std::vector<Key> training_keys() {
               {flag("enabled", false), dtype("dtype", "bf16 or fp16. Unset, bf16."),
                key(Type::anything, "lower_precision_safe_modules").idle()}),
       section("data_types", "Dtypes other than the weights'.",
-              {dtype("grad_accum_dtype", "The dtype in which gradients add up.").otherwise("fp32"),
+              {dtype("grad_accum_dtype", "The dtype in which gradients add up. Unset, fp32."),
                dtype("param_dtype", "Must agree with `fp16` and `bf16`."),
                dtype("buffer_dtype", "Unset, buffers keep their dtype.")}),
       zero_key().strict(),

@@ -7,6 +7,7 @@
 #include "engine/config/algorithms.h"
 #include "engine/config/batch.h"
 #include "engine/config/spellings.h"
+#include "engine/config/state_format.h"
 #include "engine/config/validate.h"
 #include "tessera/error.h"
 
@@ -16,6 +17,10 @@ namespace {
 std::optional<Dtype> dtype_at(const Cursor& at) {
   if (!at.present()) return std::nullopt;
   return at.text() == "fp16" ? Dtype::fp16 : at.text() == "bf16" ? Dtype::bf16 : Dtype::fp32;
+}
+
+std::string name_of(Dtype dtype) {
+  return dtype == Dtype::fp16 ? "fp16" : dtype == Dtype::bf16 ? "bf16" : "fp32";
 }
 
 std::vector<std::string> texts_at(const Cursor& at) {
@@ -48,6 +53,11 @@ class SettingsReader {
     Settings settings;
     settings.batch = resolve_batch(root_, options_, resolved, findings_);
     settings.precision = precision();
+    format_ = settings.precision.state;
+    if (Node* types = resolved.find("data_types"); types != nullptr && types->is<Node::Object>() &&
+                                                   types->find("grad_accum_dtype") == nullptr) {
+      types->put("grad_accum_dtype", {name_of(settings.precision.accumulation)});
+    }
     settings.zero = zero(root_["zero_optimization"]);
     settings.optimizers.push_back(trainer(root_, own_));
     for (const Cursor& entry : own_["optimizers"].items()) {
@@ -72,6 +82,8 @@ class SettingsReader {
     PrecisionSettings out;
     out.weights = weights_dtype();
     out.accumulation = dtype_at(types["grad_accum_dtype"]).value_or(Dtype::fp32);
+    read_state_format(root_, out, findings_);
+    out.rounding_seed = own_["rounding_seed"].integer();
     out.communication = dtype_at(root_["communication_data_type"]);
     out.buffers = dtype_at(types["buffer_dtype"]);
     out.autocast = autocast_dtype(root_["torch_autocast"]);
@@ -230,6 +242,12 @@ class SettingsReader {
     out.name = at.node().key;
     out.match = texts_at(at["match"]);
     out.optimizer = algorithm(at["optimizer"], options_.registered_optimizers, built_in_optimizer);
+    if (out.optimizer && !std::holds_alternative<RegisteredSettings>(out.optimizer->algorithm)) {
+      const auto* rule = std::get_if<kernels::Rule>(&out.optimizer->algorithm);
+      if (const auto obstacle = obstacle_to(format_, "this " + out.optimizer->type, rule)) {
+        findings_.error(at["optimizer"], *obstacle);
+      }
+    }
     out.scheduler = algorithm(at["scheduler"], options_.registered_schedulers, built_in_scheduler);
     for (const Cursor& rule : own["param_groups"].items()) out.groups.push_back(group(rule));
     const Cursor clipping = (at["gradient_clipping"].present() ? at : root_)["gradient_clipping"];
@@ -261,6 +279,7 @@ class SettingsReader {
   const Cursor own_;
   const ResolveOptions& options_;
   Findings& findings_;
+  kernels::StateFormat format_;
 };
 
 void collect_differences(const Node& a, const Node& b, const std::string& path,

@@ -38,6 +38,8 @@ struct LossScaleSettings {
 struct PrecisionSettings {
   Dtype weights = Dtype::fp32;
   Dtype accumulation = Dtype::fp32;
+  kernels::StateFormat state;
+  uint64_t rounding_seed = 0;
   std::optional<Dtype> communication;
   std::optional<Dtype> buffers;
   std::optional<Dtype> autocast;

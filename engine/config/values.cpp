@@ -28,6 +28,12 @@ std::optional<Node> chosen_text(const Key& key, const Node& given) {
   return std::nullopt;
 }
 
+std::optional<Node> chosen_integer(const Key& key, const Node& given) {
+  const std::optional<int64_t> value = given.to_integer();
+  if (value && !chosen_text(key, {std::to_string(*value)})) return std::nullopt;
+  return within_bounds(key, value);
+}
+
 std::optional<Node> as_type(Type type, const Key& key, const Node& given);
 
 std::optional<Node> list_of(Type element, const Key& key, const Node& given) {
@@ -46,7 +52,7 @@ std::optional<Node> as_type(Type type, const Key& key, const Node& given) {
     case Type::flag:
       return within_bounds(key, given.to_bool());
     case Type::integer:
-      return within_bounds(key, given.to_integer());
+      return chosen_integer(key, given);
     case Type::number:
       return within_bounds(key, given.to_number());
     case Type::text:

@@ -58,8 +58,11 @@ void SavedModel::save(checkpoints::SavePlan& plan, const SaveOptions& options) {
     if (mastered[parameter.index] && !trains && !parameter.updated) entry["master"] = true;
     zero::Unit& unit = *parameter.unit;
     const std::string name = checkpoints::kWeights + parameter.name;
-    if (!unit.has_masters()) {
+    if (!unit.has_masters() || unit.has_compact_masters()) {
       plan.add_shard(name, parameter, unit.weights());
+      if (unit.has_compact_masters() && mastered[parameter.index]) {
+        plan.add_shard(checkpoints::kCorrections + name, parameter, unit.masters());
+      }
       continue;
     }
     plan.add_shard(name, parameter, at::kFloat,

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "engine/config/node.h"
+#include "engine/config/state_format.h"
 #include "engine/optim/muon.h"
 #include "engine/optim/registry.h"
 #include "engine/optim/whole_parameters.h"
@@ -110,7 +111,10 @@ std::string cost_of_running_whole(const OptimizerSpec& spec, const Model& model)
 
 EngineOptimizer::EngineOptimizer(const OptimizerSpec& spec, const Model& model,
                                  zero::Shards& shards, LogSink log)
-    : settings_(spec.settings), model_(model), object_(build_optimizer(spec, model, shards)) {
+    : settings_(spec.settings),
+      format_(shards.plan().state_format),
+      model_(model),
+      object_(build_optimizer(spec, model, shards)) {
   const size_t groups_given = object_->param_groups().size();
   const size_t groups_formed =
       form_groups(spec.rules.size(), spec.following, spec.members, model).size();
@@ -122,6 +126,7 @@ EngineOptimizer::EngineOptimizer(const OptimizerSpec& spec, const Model& model,
   if (is_fused(*object_)) {
     fused_state_.emplace(*object_, title(name()), model, shards);
   } else {
+    require_format(nullptr);
     const bool per_tensor =
         settings_.per_tensor || dynamic_cast<const PerTensorOptimizer*>(object_.get()) != nullptr;
     opaque_.emplace(*object_, shards, per_tensor);
@@ -171,6 +176,13 @@ std::string EngineOptimizer::algorithm() const {
   if (opaque_) return c10::demangle(typeid(object).name());
   constexpr std::array kNames = {"Adam", "SGD", "Lion", "Adagrad", "RMSprop"};
   return kNames.at(rule_of(object, object.defaults()).index());
+}
+
+void EngineOptimizer::require_format(const kernels::Rule* rule) const {
+  if (format_ == kernels::StateFormat()) return;
+  const Optimizer& object = *object_;
+  const std::string whom = title(name()) + " (" + c10::demangle(typeid(object).name()) + ")";
+  if (const auto obstacle = config::obstacle_to(format_, whom, rule)) throw UsageError(*obstacle);
 }
 
 kernels::Rule EngineOptimizer::rule(size_t group) const {
@@ -249,6 +261,10 @@ std::vector<std::vector<double>> EngineOptimizer::hyperparameters() const {
     if (!std::isfinite(rate) || rate < 0) {
       throw UsageError(c10::str("group ", all.size(), " of ", title(name()), " has the rate ", rate,
                                 "; make its schedule give a finite rate of 0 or more"));
+    }
+    if (!opaque_) {
+      const kernels::Rule rule = rule_of(*object_, options);
+      require_format(&rule);
     }
     all.push_back(hyperparameters(options));
     for (const double number : all.back()) {

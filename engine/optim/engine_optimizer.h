@@ -65,7 +65,11 @@ class EngineOptimizer {
   double norm = 0;  ///< At the last boundary, before clipping.
 
  private:
+  /// Throws unless it can keep state in the engine's format. An opaque optimizer has no `rule`.
+  void require_format(const kernels::Rule* rule) const;
+
   config::OptimizerConfig settings_;
+  kernels::StateFormat format_;
   const Model& model_;
   std::shared_ptr<Optimizer> object_;
   std::string description_;

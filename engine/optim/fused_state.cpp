@@ -322,7 +322,7 @@ StateDict FusedState::read(size_t index, const OptimizerOptions& options) {
     if (name == nullptr) continue;
     shards_.ranks().order().run_collectives(name, [&] {
       const auto read_part = [&](zero::Range part) {
-        return zero::read_floats(parameter.unit->state(slot), part, at::kCPU);
+        return parameter.unit->state(slot).read(part, at::kCPU);
       };
       state.insert(
           name, parameter.shape(shards_.collect(parameter, zero::kEveryRank, at::kCPU, read_part)));

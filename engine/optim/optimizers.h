@@ -91,10 +91,11 @@ class Optimizers final : public checkpoints::Checkpointable {
   /// Returns the name of a parameter whose gradient is not finite, if there is one.
   std::optional<std::string> set_norms(const std::vector<SquaredNorms>& all, double scale);
   /// These clip and update the parameters that are `used`, in this order. The second is for
-  /// `CollectiveOrder::run_agreed`, and passes `order` on to `updater`.
+  /// `CollectiveOrder::run_agreed`, and passes `order` on to `updater`. It rounds differently at
+  /// each `step`.
   void update_opaque(const std::vector<bool>& used, double scale);
-  void update_fused(const std::vector<bool>& used, double scale, zero::Updater& updater,
-                    std::span<const int32_t> order);
+  void update_fused(const std::vector<bool>& used, double scale, int64_t step,
+                    zero::Updater& updater, std::span<const int32_t> order);
   /// Of the optimizers that the update has moved. It runs the user's code, so it comes last.
   void advance_schedules();
 

@@ -52,9 +52,10 @@ void plan_fused_state(LoadPlan& plan, Optimizers& optimizers, const Reader& read
             ? reader.find(slot_prefix(slot), optimizers.model().parameters()[parameter.index].names)
             : nullptr;
     if (stored == nullptr && (!held || !parameter.unit->has_state(slot))) continue;
-    plan.stream_into(
-        parameter, stored,
-        [ unit = parameter.unit, slot ]() -> auto& { return unit->state(slot); });
+    plan.stream(parameter, stored,
+                [unit = parameter.unit, slot](zero::Range part, const at::Tensor& values) {
+                  unit->state(slot).write(part, values);
+                });
   }
   plan.later([&parameter, steps] { parameter.steps = steps.value_or(0); });
 }
@@ -79,7 +80,7 @@ void save_optimizers(SavePlan& plan, Optimizers& optimizers) {
     all[engine_optimizer.name()]["steps"][parameter.name] = parameter.steps;
     for (int slot = 0; slot < kernels::kStateSlots; ++slot) {
       if (!kernels::state_spec(engine_optimizer.rule(place->group)).uses(slot)) continue;
-      plan.add_shard(slot_prefix(slot) + parameter.name, parameter, parameter.unit->state(slot));
+      plan.add_state(slot_prefix(slot) + parameter.name, parameter, parameter.unit->state(slot));
     }
   }
 }

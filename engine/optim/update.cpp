@@ -63,8 +63,8 @@ void Optimizers::update_opaque(const std::vector<bool>& used, double scale) {
   shards_.ranks().order().barrier("the update");
 }
 
-void Optimizers::update_fused(const std::vector<bool>& used, double scale, zero::Updater& updater,
-                              std::span<const int32_t> order) {
+void Optimizers::update_fused(const std::vector<bool>& used, double scale, int64_t step,
+                              zero::Updater& updater, std::span<const int32_t> order) {
   const std::vector<std::vector<size_t>> members = members_among(used);
   std::vector<std::optional<zero::Assignment>> assignments(used.size());
   for (size_t optimizer = 0; optimizer < all_.size(); ++optimizer) {
@@ -76,6 +76,10 @@ void Optimizers::update_fused(const std::vector<bool>& used, double scale, zero:
       rules[group] = engine_optimizer.rule(group);
     for (const size_t index : members[optimizer]) {
       assignments[index] = {rules[group_indices_[index]->group], factor};
+      if (const zero::Plan& plan = shards_.plan(); plan.state_format != kernels::StateFormat()) {
+        assignments[index]->random =
+            kernels::RandomBits::of(plan.rounding_seed, shards_.parameters()[index].name, step);
+      }
       // A sum that was set already has its first value in it.
       auto* adagrad = std::get_if<kernels::Adagrad>(&assignments[index]->rule);
       if (adagrad != nullptr && engine_optimizer.state().holds(index))

@@ -25,18 +25,21 @@ constexpr int64_t kHostSpareParts = 8;
 /// An opaque optimizer gets a copy of each master and gradient, and is taken to keep two moments.
 constexpr int64_t kOpaqueCopies = 4;
 
-/// `state_buffers` are arrays beside the masters.
-UnitBytes unit_bytes(const zero::UnitPlan& unit, int64_t numel, bool trains, double state_buffers) {
+/// `buffers` are those of its optimizer, and `added` arrays are in full precision.
+UnitBytes unit_bytes(const zero::UnitPlan& unit, int64_t numel, bool trains, double buffers,
+                     int64_t added = 0) {
   const int64_t owned = unit.shards_state ? numel / unit.ranks : numel;
   const auto bytes = [&](at::ScalarType dtype) {
     return owned * static_cast<int64_t>(c10::elementSize(dtype));
   };
   const at::ScalarType full = offload::full_precision(unit.dtype);
-  if (trains && unit.dtype != full) ++state_buffers;
+  double state_bytes = buffers * (full == at::kDouble ? 8 : unit.format.moment_bytes());
+  if (trains && unit.dtype != full) state_bytes += unit.format.master_bytes();
   return {.weights = unit.shards_weights ? bytes(unit.dtype) : 0,
           // At stage 0 they are all-gathered in place.
           .gradients = trains && unit.shards_state ? bytes(unit.gradient_dtype) : 0,
-          .state = static_cast<int64_t>(state_buffers * static_cast<double>(bytes(full)))};
+          .state =
+              static_cast<int64_t>(state_bytes * static_cast<double>(owned)) + added * bytes(full)};
 }
 
 zero::UnitPlacement placement_of(zero::ByPart<MemoryTier> tiers, const zero::UnitPlan& unit,
@@ -208,7 +211,7 @@ UnitBytes AutoPlacement::bytes_of(zero::Unit& unit) const {
     }
   }
   return unit_bytes(unit.plan(), unit.whole().size(), any_trains,
-                    static_cast<double>(slots.count() + unit.added_states()));
+                    static_cast<double>(slots.count()), unit.added_states());
 }
 
 void AutoPlacement::add_opaque_optimizers(Offer& offer) const {

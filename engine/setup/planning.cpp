@@ -22,6 +22,8 @@ constexpr int64_t kUnitsOverTcp = 6;
 constexpr int64_t kAmpleUnitOverTcp = 1 << 22;
 /// Chunks are a multiple of this, which keeps swap files aligned in every dtype.
 constexpr int64_t kChunkStep = offload::SwapFile::kAlignment / 2;
+/// The same for arrays of bytes, and for the exponents of their blocks.
+constexpr int64_t kCompactChunkStep = offload::SwapFile::kAlignment * kernels::kBlockNumel;
 constexpr int64_t kLargestChunk = 1 << 21;
 
 /// A size in the config is an upper limit, and 0 sets none.
@@ -131,6 +133,8 @@ zero::Plan make_plan(const config::Settings& settings, at::Device device,
                   .accumulation = settings.precision.weights == config::Dtype::fp64
                                       ? at::kFloat
                                       : scalar_type(settings.precision.accumulation),
+                  .state_format = settings.precision.state,
+                  .rounding_seed = settings.precision.rounding_seed,
                   .offloaded_state = placement_of(zero.offload_optimizer, zero.aio),
                   .offload_ratio = zero.offload_optimizer.ratio,
                   .offloaded_weights = placement_of(zero.offload_param, zero.aio),
@@ -182,7 +186,9 @@ offload::OffloadOptions offload_options(const config::Settings& settings, const 
                                {zero.sub_group_size, zero.offload_param.buffer_size});
   if (settings.precision.weights == config::Dtype::fp64)
     options.widest_element_bytes = sizeof(double);
-  options.chunk_numel = std::max(kChunkStep, chunk / kChunkStep * kChunkStep);
+  const bool has_bytes = plan.state_format.master_bits == 24 || plan.state_format.moment_bits == 8;
+  const int64_t step = has_bytes && chunk >= kCompactChunkStep ? kCompactChunkStep : kChunkStep;
+  options.chunk_numel = std::max(step, chunk / step * step);
   return options;
 }
 
@@ -209,6 +215,10 @@ void adopt_fp64(const Model& model, config::PrecisionSettings& precision, const 
     throw UsageError("the parameter \"" + wide->name() + "\" is Double, and the config asks for " +
                      "16-bit weights; turn off bf16.enabled and fp16.enabled to train in fp64, " +
                      "or convert the model to Float");
+  }
+  if (precision.state.moment_bits != 32) {
+    throw UsageError("the parameter \"" + wide->name() + "\" is Double, and tessera.moment_bits " +
+                     "cannot work in fp64; remove that key, or convert the model to Float");
   }
   if (precision.accumulation != Dtype::fp32 || precision.communication || precision.buffers) {
     log(LogLevel::notice,

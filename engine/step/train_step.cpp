@@ -103,8 +103,8 @@ void TrainStep::update_fused(const StepOutcome& outcome) {
   parts_.sharded.order().run_agreed("the update", [&] {
     parts_.model.statistics().average(parts_.sharded.ranks(), parts_.accumulator.contributed());
     if (!outcome.applied) return;
-    parts_.optimizers.update_fused(outcome.used, outcome.grad_scale, parts_.sharded.updater(),
-                                   outcome.order);
+    parts_.optimizers.update_fused(outcome.used, outcome.grad_scale, counters_.global_steps,
+                                   parts_.sharded.updater(), outcome.order);
   });
 }
 

@@ -36,6 +36,17 @@ struct GpuBlock {
     return total;
   }
 
+  template <class Begin, class End>
+  TESSERA_DEVICE void by_quads(const Begin& begin, const End& end) const {
+    HeldMoments held = begin(static_cast<int>(threadIdx.x));
+    TESSERA_UNROLL
+    for (uint32_t& largest : held.largest) {
+      largest = larger(largest, __shfl_xor_sync(0xffffffff, largest, 1));
+      largest = larger(largest, __shfl_xor_sync(0xffffffff, largest, 2));
+    }
+    end(static_cast<int>(threadIdx.x), held);
+  }
+
   TESSERA_DEVICE void write(double* to, double value) const {
     if (threadIdx.x == 0) *to = value;
   }
@@ -105,7 +116,9 @@ bool can_run() {
 }
 
 void update(std::span<const UpdateJob> jobs, const Context& context) {
-  launch("update", tabulate(jobs), UpdatePass(), context);
+  const Table table = tabulate(jobs);
+  if (table.is_compact) return launch("update", table, CompactUpdatePass(), context);
+  launch("update", table, UpdatePass(), context);
 }
 
 void sum_squares(std::span<const NormJob> jobs, double* sums, const Context& context) {

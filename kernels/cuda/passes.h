@@ -1,33 +1,24 @@
 #pragma once
 
-#include <array>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <variant>
 
 #include "kernels/checksum.h"
 #include "kernels/cuda/packs.h"
 #include "kernels/cuda/table.h"
-#include "kernels/prepared.h"
+#include "kernels/cuda/update.h"
 
 // What one block of a grid does in each pass. A Block, real or simulated, has
 //   index()              its place in the grid;
 //   each(work)           calls work(thread) on each of its threads;
 //   sum(work)            the same, and gives all threads the sum of the results, in a fixed order;
+//   by_quads(begin, end) calls end(thread, begin(thread)) on each thread. In between, the
+//                        `largest` of four neighbours' HeldMoments become the largest of them all;
 //   write(to, value)     one store for the whole block;
 //   add(to, value)       one atomic addition for the whole block;
 //   arrive(counter)      adds 1 and returns the new count. What blocks wrote before they arrived
 //                        can be read after, through a volatile pointer.
 namespace tessera::kernels::cuda {
-
-TESSERA_DEVICE float root(float value) { return sqrtf(value); }
-TESSERA_DEVICE float larger(float a, float b) { return a > b ? a : b; }
-TESSERA_DEVICE float sign_of(float value) { return value > 0 ? 1.0F : value < 0 ? -1.0F : 0.0F; }
-
-#define TESSERA_FORMULA TESSERA_DEVICE
-#include "kernels/formulas.h"
-#undef TESSERA_FORMULA
 
 /// A Table, wherever its bytes are now.
 struct TableView {
@@ -58,15 +49,21 @@ class Share {
   TESSERA_DEVICE int64_t job_index() const { return index_; }
   TESSERA_DEVICE const Entry<Job>& entry() const { return *entry_; }
 
+  /// Past the end of the job, it is empty.
+  TESSERA_DEVICE Pack pack(int round, int thread) const {
+    const int64_t start = begin_ + (round * kBlockThreads + thread) * kPackNumel;
+    const int64_t at = start > 0 ? start : 0;
+    const int64_t end = start + kPackNumel < numel_ ? start + kPackNumel : numel_;
+    return {at, at < end ? static_cast<int>(end - at) : 0};
+  }
+
   /// Calls work(pack) for each pack of one thread.
   template <class Work>
   TESSERA_DEVICE void for_packs(int thread, const Work& work) const {
     for (int round = 0; round < kRounds; ++round) {
-      const int64_t start = begin_ + (round * kBlockThreads + thread) * kPackNumel;
-      const int64_t at = start > 0 ? start : 0;
-      const int64_t end = start + kPackNumel < numel_ ? start + kPackNumel : numel_;
-      if (at >= end) return;
-      work(Pack{at, static_cast<int>(end - at)});
+      const Pack own = pack(round, thread);
+      if (own.count == 0) return;
+      work(own);
     }
   }
 
@@ -77,52 +74,6 @@ class Share {
   int64_t numel_;
 };
 
-/// std::visit, which device code cannot call.
-template <size_t Index = 0, class Work>
-TESSERA_DEVICE void visit_rule(const Scalars& scalars, const Work& work) {
-  if (const auto* held = std::get_if<Index>(&scalars)) return work(*held);
-  if constexpr (Index + 1 < std::variant_size_v<Scalars>) visit_rule<Index + 1>(scalars, work);
-}
-
-TESSERA_DEVICE void adopt_edits(Floats& master, Output weights, Pack pack) {
-  const Floats stored = load({weights.data, weights.dtype}, pack);
-  const Floats rounded = round_to(master, weights.dtype);
-  TESSERA_UNROLL
-  for (int i = 0; i < kPackNumel; ++i) {
-    const bool same_sign = copysignf(1, stored.lane[i]) == copysignf(1, rounded.lane[i]);
-    if (stored.lane[i] != rounded.lane[i] || !same_sign) master.lane[i] = stored.lane[i];
-  }
-}
-
-TESSERA_DEVICE void update_pack(const PreparedUpdate& job, Pack pack) {
-  Floats master = load_lanes(job.master, pack);
-  State<Floats> slots{};
-  TESSERA_UNROLL
-  for (int slot = 0; slot < kStateSlots; ++slot) {
-    if (job.state[slot] != nullptr) slots[slot] = load_lanes(job.state[slot], pack);
-  }
-  const Floats gradient = load(job.gradient, pack);
-  if (job.adopt_edits) adopt_edits(master, job.weights, pack);
-
-  visit_rule(job.scalars, [&](const auto& scalars) {
-    TESSERA_UNROLL
-    for (int i = 0; i < kPackNumel; ++i) {
-      State<float> state{slots[0].lane[i], slots[1].lane[i], slots[2].lane[i]};
-      const float scaled = job.gradient_scale * (job.gradient_weight * gradient.lane[i]);
-      master.lane[i] = next_weight(scalars, master.lane[i], scaled, state);
-      TESSERA_UNROLL
-      for (int slot = 0; slot < kStateSlots; ++slot) slots[slot].lane[i] = state[slot];
-    }
-  });
-
-  store_lanes(master, job.master, pack);
-  TESSERA_UNROLL
-  for (int slot = 0; slot < kStateSlots; ++slot) {
-    if (job.state[slot] != nullptr) store_lanes(slots[slot], job.state[slot], pack);
-  }
-  if (job.weights.data != nullptr) store(master, job.weights, pack);
-}
-
 struct UpdatePass {
   template <class Block>
   TESSERA_DEVICE void operator()(TableView table, const Block& block) const {
@@ -130,6 +81,24 @@ struct UpdatePass {
     block.each([&](int thread) {
       share.for_packs(thread, [&](Pack pack) { update_pack(share.entry().job, pack); });
     });
+  }
+};
+
+/// It takes any job, and more registers.
+struct CompactUpdatePass {
+  static_assert(4 * kPackNumel == kBlockNumel);
+
+  template <class Block>
+  TESSERA_DEVICE void operator()(TableView table, const Block& block) const {
+    const Share<PreparedUpdate> share(table, block.index());
+    const PreparedUpdate& job = share.entry().job;
+    for (int round = 0; round < kRounds; ++round) {
+      block.by_quads(
+          [&](int thread) { return update_compact_pack(job, share.pack(round, thread)); },
+          [&](int thread, const HeldMoments& held) {
+            if (job.moment_bits == 8) store_held(held, job, share.pack(round, thread));
+          });
+    }
   }
 };
 

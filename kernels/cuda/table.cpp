@@ -16,11 +16,11 @@ void append(Table& table, const Item& item) {
 
 template <class Job>
 void append_job(Table& table, const Job& job, Input main_array) {
-  constexpr int64_t kBlockNumel = kRounds * kBlockThreads * kPackNumel;
+  constexpr int64_t kShareNumel = kRounds * kBlockThreads * kPackNumel;
   const size_t width = main_array.dtype == Dtype::fp32 ? 4 : 2;
   const auto address = reinterpret_cast<uintptr_t>(main_array.data);
   const auto shift = static_cast<int>(address / width % kPackNumel);
-  const int64_t blocks = std::max<int64_t>(1, (shift + job.numel + kBlockNumel - 1) / kBlockNumel);
+  const int64_t blocks = std::max<int64_t>(1, (shift + job.numel + kShareNumel - 1) / kShareNumel);
   append(table, Entry<Job>{job, table.blocks, blocks, shift});
   table.blocks += blocks;
   ++table.jobs;
@@ -30,7 +30,14 @@ void append_job(Table& table, const Job& job, Input main_array) {
 
 Table tabulate(std::span<const UpdateJob> jobs) {
   Table table;
-  for (const UpdateJob& job : jobs) append_job(table, prepare(job), {job.master});
+  for (const UpdateJob& job : jobs) {
+    const PreparedUpdate prepared = prepare(job);
+    table.is_compact |= prepared.is_compact();
+    Input main_array =
+        job.master != nullptr ? Input{job.master} : Input{job.weights.data, job.weights.dtype};
+    if (prepared.moment_bits == 8) main_array = {};  // No pack may span two exponents.
+    append_job(table, prepared, main_array);
+  }
   return table;
 }
 

@@ -38,6 +38,7 @@ struct Table {
   std::vector<std::byte> bytes;
   int64_t jobs = 0;
   int64_t blocks = 0;
+  bool is_compact = false;  ///< Whether any of its updates is.
 };
 
 Table tabulate(std::span<const UpdateJob> jobs);  ///< Of Entry<PreparedUpdate>.

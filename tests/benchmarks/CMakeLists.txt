@@ -11,4 +11,7 @@ if(TARGET cuda_mock)
 endif()
 tessera_target(timed_export PROGRAM PCH torch SOURCES exported/timed_export.cpp
                LINK tessera_exported tessera_bench tessera_launch LibTorch::all)
+find_package(nlohmann_json REQUIRED)
+tessera_target(train_compact PROGRAM PCH torch SOURCES compact/train_compact.cpp
+               LINK tessera::tessera nlohmann_json::nlohmann_json)
 add_subdirectory(peers)

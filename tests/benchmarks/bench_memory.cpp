@@ -62,13 +62,51 @@ bool measure(const std::string& gpt, int stage) {
   return holds;
 }
 
+/// The gradients come from a sum of the weights, since a CPU may take minutes for a pass in bf16.
+bool measure_compact_state(const std::string& gpt) {
+  const auto train = [](const std::string& shape) {
+    auto job = std::make_unique<Job>(
+        shape, 2, 1,
+        std::vector<std::string>{"bf16.enabled=true", "data_types.grad_accum_dtype=bf16",
+                                 "tessera.master_bits=24", "tessera.moment_bits=8",
+                                 "tessera.recycle_memory=false"});
+    for (int step = 0; step < 3; ++step) {
+      job->engine.backward(job->engine.forward([&] {
+        at::Tensor sum = at::zeros({});
+        for (const at::Tensor& each : job->model->parameters()) sum = sum + each.sum();
+        return sum;
+      }));
+      job->engine.step();
+    }
+    malloc_trim(0);
+    return job;
+  };
+  train("gpt:layers=1,width=64,heads=2");
+  const int64_t idle = offload::resident_bytes();
+  const auto job = train(gpt);
+  const auto parameters = static_cast<double>(job->spec.parameter_count());
+  int64_t counted = 0;
+  for (const MemoryKind kind : {MemoryKind::weights, MemoryKind::gradients, MemoryKind::masters,
+                                MemoryKind::optimizer_state}) {
+    counted += job->engine.memory().of(kind).peak_bytes;
+  }
+  std::printf("24-bit masters and 8-bit moments, 1 rank, %.0fM parameters:\n", parameters / 1e6);
+  const auto holds = [&](const char* what, int64_t bytes) {
+    return report(job->engine.world(), what, static_cast<double>(bytes) / parameters, "<=", 7.3);
+  };
+  const bool is_counted_well = holds("bytes of weights, gradients and state / parameter", counted);
+  return holds("resident bytes between steps / parameter", offload::resident_bytes() - idle) &&
+         is_counted_well;
+}
+
 }  // namespace
 }  // namespace tessera::bench
 
 int main(int argc, char** argv) {
   using namespace tessera::bench;
   if (is_rank() && argc == 3) return measure(argv[1], std::stoi(argv[2])) ? 0 : 1;
-  bool holds = true;
+  if (is_rank() && argc == 2) return measure_compact_state(argv[1]) ? 0 : 1;
+  bool holds = run_ranks(1, {"gpt:layers=10,width=896,heads=14,vocab=8192"});
   for (const char* stage : {"0", "1", "2"}) {
     holds &= run_ranks(2, {"gpt:layers=10,width=896,heads=14,vocab=8192", stage});
   }

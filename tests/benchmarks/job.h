@@ -19,10 +19,11 @@ inline constexpr double kMiB = 1 << 20;
 /// A GPT under AdamW with clipping, on one sequence of 32 tokens per rank and micro-step.
 class Job {
  public:
-  Job(const std::string& gpt, int stage, int accumulation = 1)
+  Job(const std::string& gpt, int stage, int accumulation = 1,
+      const std::vector<std::string>& settings = {})
       : spec(models::GptSpec::parse(gpt, kTokens)),
         model(build_deferred([&] { return std::make_shared<models::Gpt>(spec); })),
-        engine(Engine::initialize(model, config(stage, accumulation),
+        engine(Engine::initialize(model, config(stage, accumulation, settings),
                                   {.device = at::kCPU, .log = [](LogLevel, std::string_view) {}})) {
   }
 
@@ -45,10 +46,13 @@ class Job {
  private:
   static constexpr int64_t kTokens = 32;
 
-  static Config config(int stage, int accumulation) {
-    return Config::from_string(R"({train_micro_batch_size_per_gpu: 1, optimizer: {type: "AdamW"}})")
-        .set("gradient_accumulation_steps", accumulation)
-        .set("zero_optimization.stage", stage);
+  static Config config(int stage, int accumulation, const std::vector<std::string>& settings) {
+    Config config =
+        Config::from_string(R"({train_micro_batch_size_per_gpu: 1, optimizer: {type: "AdamW"}})")
+            .set("gradient_accumulation_steps", accumulation)
+            .set("zero_optimization.stage", stage);
+    for (const std::string& setting : settings) config.assign(setting);
+    return config;
   }
 };
 

@@ -86,6 +86,39 @@ class KernelBench {
             relative_gap(ours - start, theirs - start));
   }
 
+  /// Beside the bf16 update with fp32 state, which it must not be slower than.
+  void time_compact_adamw(const std::string& row, Shape shape, kernels::StateFormat format) {
+    const auto seconds_with = [&](kernels::StateFormat bits) {
+      const auto make = [&](int64_t numel, at::ScalarType dtype) {
+        return at::zeros({numel}, at::dtype(dtype).device(device_));
+      };
+      std::vector<offload::TensorUpdate> jobs(shape.count,
+                                              {.rule = kAdamW,
+                                               .moment_bits = bits.moment_bits,
+                                               .random = kernels::RandomBits::of(0, row, 1)});
+      for (offload::TensorUpdate& job : jobs) {
+        job.gradient = make(shape.each, at::kBFloat16).normal_();
+        job.weights = make(shape.each, at::kBFloat16).normal_(0, 0.02);
+        if (bits.master_bits == 32) job.master = job.weights.to(at::kFloat);
+        if (bits.master_bits == 24) job.corrections = make(shape.each, at::kChar);
+        for (const int slot : {0, 1}) {
+          job.state.at(slot) =
+              make(shape.each, offload::state_dtype(at::kBFloat16, bits.moment_bits));
+          job.exponents.at(slot) = make(kernels::blocks_of(shape.each), at::kByte);
+        }
+      }
+      return seconds([&] { offload::update(jobs, 1); });
+    };
+    const double own = seconds_with(format);
+    const double bytes = 2 + 2 * (2 + format.master_bytes() + 2 * format.moment_bytes());
+    report({row, kRate, bytes * static_cast<double>(shape.numel()) / own / 1e9});
+    report({row,
+            "Speed over fp32 state's",
+            seconds_with({}) / own,
+            {},
+            sized<std::optional<double>>(1, {})});
+  }
+
   void time_norm(const std::string& row, Shape shape, at::ScalarType dtype) {
     const at::Tensor whole = at::randn({shape.numel()}, device_).to(dtype);
     const Tensors values = whole.split(shape.each);
@@ -139,6 +172,8 @@ bool run() {
   timer.time_adamw("AdamW, fp32", large, at::kFloat);
   timer.time_adamw("AdamW, bf16", large, at::kBFloat16);
   timer.time_adamw("AdamW, bf16, many tensors", small, at::kBFloat16);
+  timer.time_compact_adamw("AdamW, 16/16", large, {16, 16});
+  timer.time_compact_adamw("AdamW, 24/8", large, {24, 8});
   timer.time_norm("norm, fp32", large, at::kFloat);
   timer.time_norm("norm, bf16", large, at::kBFloat16);
   return timer.holds();

@@ -33,6 +33,19 @@ TEST(Estimate, EachStageShardsOneMoreKind) {
               ElementsAre(2, 2, 4, 8));
 }
 
+TEST(Estimate, KnowsCompactStateByOurKeysAndByDeepSpeeds) {
+  const auto with = [](const std::string& keys) { return bytes_on(MemoryTier::device, keys, 16); };
+  const std::string both = "bf16_master_weights_and_grads: true, bf16_optimizer_states: true}";
+  EXPECT_THAT(with("bf16: {enabled: true}, tessera: {master_bits: 24, moment_bits: 8}"),
+              ElementsAre(32, 64, 16, 34));
+  EXPECT_THAT(with("bf16: {enabled: true, " + both), ElementsAre(32, 32, 0, 64));
+  EXPECT_THAT(with("bf16: {enabled: true, " + both + ", data_types: {grad_accum_dtype: 'fp32'}"),
+              ElementsAre(32, 64, 0, 64));
+  EXPECT_THAT(with("bf16: {enabled: false, " + both), ElementsAre(64, 64, 0, 128));
+  EXPECT_THAT(with("fp16: {enabled: true, fp16_master_weights_and_grads: true}"),
+              ElementsAre(32, 32, 0, 128));
+}
+
 TEST(Estimate, RoundsAShardUp) {
   EXPECT_THAT(bytes_on(MemoryTier::device, "zero_optimization: {stage: 3}", 5),
               ElementsAre(8, 8, 0, 16));

@@ -36,6 +36,12 @@ Schema words_schema(const std::vector<std::string>& words, bool any_case) {
   return {{"type", "string"}, {"pattern", any_case_pattern(words)}};
 }
 
+Schema integer_schema(const Key& key) {
+  Schema schema = bounded("integer", key);
+  for (const Choice& choice : key.choices) schema["enum"].push_back(std::stoi(choice.name));
+  return schema;
+}
+
 Schema text_schema(const Key& key) {
   std::vector<std::string> words;
   for (const Choice& choice : key.choices) {
@@ -77,7 +83,7 @@ std::vector<Schema> shapes(const Key& key) {
     case Type::flag:
       return {of_type("boolean")};
     case Type::integer:
-      return {bounded("integer", key)};
+      return {integer_schema(key)};
     case Type::number:
       return {bounded("number", key)};
     case Type::text:

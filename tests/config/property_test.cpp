@@ -69,6 +69,7 @@ class Dice {
       case Type::integers:
         return "[0, 0]";
       default:
+        if (!key.choices.empty()) return key.choices.front().name;
         return pick<std::string>({"0", "1", "1", "'auto'"});
     }
   }

@@ -3,18 +3,20 @@ find_package(hwy CONFIG REQUIRED)
 tessera_target(kernels_reference LIBRARY SOURCES reference.cpp)
 target_compile_options(kernels_reference PRIVATE -O2)
 
-tessera_test(kernels_test SOURCES backends.cpp sums_test.cpp update_test.cpp
-             LINK kernels_reference tessera_kernels hwy::hwy)
+add_library(kernels_backends OBJECT backends.cpp)
+target_link_libraries(kernels_backends PUBLIC kernels_reference tessera_kernels hwy::hwy GTest::gtest)
+tessera_test(kernels_test SOURCES sums_test.cpp update_test.cpp LINK kernels_backends)
 if(TESSERA_HAVE_CUDA)
-  target_sources(kernels_test PRIVATE cuda_backends.cpp cuda_test.cpp)
-  target_link_libraries(kernels_test PRIVATE tessera_cuda tessera_cudart)
+  target_sources(kernels_backends PRIVATE cuda_backends.cpp)
+  target_sources(kernels_test PRIVATE cuda_test.cpp)
+  target_link_libraries(kernels_backends PUBLIC tessera_cuda tessera_cudart)
   # The simulated grid computes as a GPU does, and like one it stops at a misaligned vector.
-  target_compile_options(kernels_test PRIVATE -ffp-contract=off -fsanitize=alignment
-                                              -fsanitize-undefined-trap-on-error)
+  target_compile_options(kernels_backends PRIVATE -ffp-contract=off -fsanitize=alignment
+                                                  -fsanitize-undefined-trap-on-error)
 endif()
 
-tessera_test(compute_test PCH torch SOURCES compute_test.cpp
-             LINK kernels_reference tessera_offload LibTorch::all)
+tessera_test(compute_test PCH torch SOURCES compact_test.cpp compute_test.cpp
+             LINK kernels_backends tessera_offload LibTorch::all)
 
 # The same tests again by name, so that ctest's summary says when they could not run.
 foreach(program kernels_test compute_test)

@@ -23,7 +23,7 @@ namespace {
 
 constexpr int64_t kParameters = int64_t{64} << 20;
 constexpr int kRounds = 15;
-constexpr double kTarget = 0.8;
+constexpr double kShareOfBareLoop = 0.8;
 
 bool missed_target = false;
 
@@ -95,6 +95,25 @@ double seconds_for(const Work& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+template <class Kernel, class Rival>
+void race(benchmark::State& state, double target, const Kernel& kernel, const Rival& rival) {
+  std::vector<double> ratios;
+  while (state.KeepRunning()) {
+    const double rival_seconds = seconds_for(rival);
+    const double seconds = seconds_for(kernel);
+    state.SetIterationTime(seconds);
+    ratios.push_back(rival_seconds / seconds);
+  }
+  std::sort(ratios.begin(), ratios.end());
+  const double ratio = ratios[ratios.size() / 2];
+  state.SetItemsProcessed(state.iterations() * kParameters);
+  state.counters["ratio"] = ratio;
+  if (ratio < target) {
+    state.SetLabel("BELOW TARGET");
+    missed_target = true;
+  }
+}
+
 /// `stream(begin, end)` is the bare loop over one thread's share of the parameters.
 template <class Kernel, class Stream>
 void compare(benchmark::State& state, int bytes_each, const Kernel& kernel, const Stream& stream) {
@@ -105,21 +124,9 @@ void compare(benchmark::State& state, int bytes_each, const Kernel& kernel, cons
       stream(kParameters * t / threads, kParameters * (t + 1) / threads);
     }
   };
-  std::vector<double> ratios;
-  while (state.KeepRunning()) {
-    const double bare_seconds = seconds_for(bare);
-    const double seconds = seconds_for([&] { kernel(threads); });
-    state.SetIterationTime(seconds);
-    ratios.push_back(bare_seconds / seconds);
-  }
-  std::sort(ratios.begin(), ratios.end());
-  const double ratio = ratios[ratios.size() / 2];
+  race(
+      state, kShareOfBareLoop, [&] { kernel(threads); }, bare);
   state.SetBytesProcessed(state.iterations() * kParameters * bytes_each);
-  state.counters["ratio"] = ratio;
-  if (ratio < kTarget) {
-    state.SetLabel("BELOW TARGET");
-    missed_target = true;
-  }
 }
 
 void adamw(benchmark::State& state, Dtype dtype) {
@@ -131,6 +138,33 @@ void adamw(benchmark::State& state, Dtype dtype) {
         update({&job, 1}, threads);
       },
       [&](int64_t begin, int64_t end) { stream_update(b, dtype, begin, end); });
+}
+
+/// `ratio` is its speed over that of the bf16 update with fp32 state.
+void compact_adamw(benchmark::State& state, StateFormat format, double target) {
+  Buffers& b = buffers();
+  const UpdateJob full = b.adamw(Dtype::bf16, 0, kParameters);
+  std::vector<uint16_t> weights = b.weights16;
+  std::vector<int8_t> corrections(kParameters);
+  // Zeros, which the first round makes ordinary numbers.
+  std::vector<uint16_t> mean(kParameters), square(kParameters);
+  std::vector<uint8_t> exponents(2 * blocks_of(kParameters));
+  UpdateJob job = full;
+  job.master = nullptr;
+  job.weights.data = weights.data();
+  job.corrections = format.master_bits == 24 ? corrections.data() : nullptr;
+  job.state = {mean.data(), square.data()};
+  job.moment_bits = format.moment_bits;
+  job.exponents = {exponents.data(), &exponents[blocks_of(kParameters)]};
+  const auto threads = static_cast<int>(state.range(0));
+  race(
+      state, target,
+      [&] {
+        update({&job, 1}, threads);
+      },
+      [&] {
+        update({&full, 1}, threads);
+      });
 }
 
 void norm(benchmark::State& state, Dtype dtype) {
@@ -157,12 +191,15 @@ void adamw_of_2000_tiny_jobs(benchmark::State& state) {
 }
 
 void in_rounds(benchmark::internal::Benchmark* family) {
-  family->ArgName("threads")->Arg(1)->Arg(2)->Iterations(kRounds)->UseManualTime();
+  family->ArgName("threads")->Arg(1)->Arg(benchmark::CPUInfo::Get().num_cpus);
+  family->Iterations(kRounds)->UseManualTime();
   family->Unit(benchmark::kMillisecond);
 }
 
 BENCHMARK_CAPTURE(adamw, fp32, Dtype::fp32)->Apply(in_rounds);
 BENCHMARK_CAPTURE(adamw, bf16, Dtype::bf16)->Apply(in_rounds);
+BENCHMARK_CAPTURE(compact_adamw, bits_16_16, StateFormat{16, 16}, 1.5)->Apply(in_rounds);
+BENCHMARK_CAPTURE(compact_adamw, bits_24_8, StateFormat{24, 8}, 1.0)->Apply(in_rounds);
 BENCHMARK_CAPTURE(norm, fp32, Dtype::fp32)->Apply(in_rounds);
 BENCHMARK_CAPTURE(norm, bf16, Dtype::bf16)->Apply(in_rounds);
 BENCHMARK(adamw_of_2000_tiny_jobs)->Unit(benchmark::kMillisecond);
@@ -175,6 +212,6 @@ int main(int argc, char** argv) {
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
   benchmark::RunSpecifiedBenchmarks();
   if (!tessera::kernels::missed_target) return 0;
-  std::cerr << "A kernel ran below " << tessera::kernels::kTarget << " of its bare loop's speed.\n";
+  std::cerr << "A kernel has missed its target.\n";
   return 1;
 }

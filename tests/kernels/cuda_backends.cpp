@@ -27,6 +27,18 @@ struct SimulatedBlock {
     each([&](int thread) { total += work(thread); });
     return total;
   }
+  static void by_quads(const auto& begin, const auto& end) {
+    for (int first = 0; first < cuda::kBlockThreads; first += 4) {
+      std::array<cuda::HeldMoments, 4> held;
+      std::array<uint32_t, 2> largest{};
+      for (int i = 0; i < 4; ++i) {
+        held[i] = begin(first + i);
+        for (const int slot : {0, 1})
+          largest[slot] = std::max(largest[slot], held[i].largest[slot]);
+      }
+      for (int i = 0; i < 4; ++i) end(first + i, {held[i].rounded, largest});
+    }
+  }
   static void write(double* to, double value) { *to = value; }
   static void add(uint32_t* to, uint32_t value) { *to += value; }
   static unsigned arrive(unsigned* counter) { return ++*counter; }
@@ -42,27 +54,31 @@ void run_grid(const cuda::Table& table, const auto& pass, int threads) {
 }
 
 Backend simulated_grid() {
-  return {
-      .name = "SimulatedGrid",
-      .update = [](auto jobs,
-                   int threads) { run_grid(cuda::tabulate(jobs), cuda::UpdatePass(), threads); },
-      .sum_squares =
-          [](auto jobs, std::span<double> sums, int threads) {
-            const cuda::Table table = cuda::tabulate(jobs);
-            std::vector<double> block_sums(table.blocks, std::nan(""));
-            std::vector<unsigned> arrivals(table.jobs);
-            run_grid(table, cuda::SumSquaresPass{sums.data(), block_sums.data(), arrivals.data()},
-                     threads);
-          },
-      .checksum =
-          [](auto jobs, std::span<uint32_t> sums, int threads) {
-            std::ranges::fill(sums, 0);
-            run_grid(cuda::tabulate(jobs), cuda::ChecksumPass{sums.data()}, threads);
-          },
-      .weighted_sum =
-          [](auto jobs, int threads) {
-            run_grid(cuda::tabulate(jobs), cuda::WeightedSumPass(), threads);
-          }};
+  return {.name = "SimulatedGrid",
+          .update =
+              [](auto jobs, int threads) {
+                const cuda::Table table = cuda::tabulate(jobs);
+                if (table.is_compact) return run_grid(table, cuda::CompactUpdatePass(), threads);
+                run_grid(table, cuda::UpdatePass(), threads);
+              },
+          .sum_squares =
+              [](auto jobs, std::span<double> sums, int threads) {
+                const cuda::Table table = cuda::tabulate(jobs);
+                std::vector<double> block_sums(table.blocks, std::nan(""));
+                std::vector<unsigned> arrivals(table.jobs);
+                run_grid(table,
+                         cuda::SumSquaresPass{sums.data(), block_sums.data(), arrivals.data()},
+                         threads);
+              },
+          .checksum =
+              [](auto jobs, std::span<uint32_t> sums, int threads) {
+                std::ranges::fill(sums, 0);
+                run_grid(cuda::tabulate(jobs), cuda::ChecksumPass{sums.data()}, threads);
+              },
+          .weighted_sum =
+              [](auto jobs, int threads) {
+                run_grid(cuda::tabulate(jobs), cuda::WeightedSumPass(), threads);
+              }};
 }
 
 void require_success(cudaError_t status) {

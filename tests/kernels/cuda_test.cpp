@@ -11,10 +11,10 @@ namespace tessera::kernels::cuda {
 namespace {
 
 TEST(CudaGrid, CoversAJobOnceAndMovesAllButItsEndsAsVectors) {
-  constexpr int64_t kBlockNumel = kRounds * kBlockThreads * kPackNumel;
-  const std::vector<Floats> memory(kBlockNumel);
+  constexpr int64_t kShareNumel = kRounds * kBlockThreads * kPackNumel;
+  const std::vector<Floats> memory(kShareNumel);
   for (int offset = 0; offset < kPackNumel; ++offset) {
-    for (int64_t numel = 2 * kBlockNumel - 4; numel <= 2 * kBlockNumel + 1; ++numel) {
+    for (int64_t numel = 2 * kShareNumel - 4; numel <= 2 * kShareNumel + 1; ++numel) {
       const float* values = &memory[0].lane[offset];
       const Table table = tabulate(std::vector<NormJob>{{{values}, numel}});
       std::vector<int> visits(numel);

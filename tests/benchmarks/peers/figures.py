@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from statistics import fmean, median, quantiles
 
+from roster import CONTESTANTS
+
 PHASES = ("forward", "backward", "update")
 
 
@@ -110,7 +112,7 @@ def gaps(results):
 
     The norm is compared too, where a contestant tells it, because Adam hides a wrong scale.
     """
-    names = [name for name in results.names() if name != "stream"]
+    names = [name for name in results.names() if name != "stream" and not CONTESTANTS[name].bits]
     trainers = [name for name in names if not name.startswith("floor")]
     found = {}
     for name in names:

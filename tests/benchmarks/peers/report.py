@@ -18,7 +18,7 @@ def print_table(rows, text_columns=1):
 def describe(job):
     place = f"{job.ranks} ranks x {job.threads} threads, {job.device}"
     if job.name == "adamw":
-        return f"adamw: {job.parameters / 1e6:.0f}M fp32 parameters, {place}"
+        return f"adamw: {job.parameters / 1e6:.0f}M parameters, {place}"
     return (
         f"{job.name}: {job.model} ({job.parameters / 1e6:.3g}M parameters, {job.tensors} tensors), "
         f"{job.micro_batch} x {job.seq_len} tokens, {'bf16' if job.bf16 else 'fp32'}, {place}"

@@ -224,7 +224,8 @@ def set_up_training(job, contestant, meeting):
 
 
 def set_up_adamw(job, contestant):
-    weights = torch.nn.Parameter(torch.full((job.parameters,), 0.02))
+    dtype = torch.bfloat16 if contestant.bits else torch.float32
+    weights = torch.nn.Parameter(torch.full((job.parameters,), 0.02, dtype=dtype))
     weights.grad = torch.full_like(weights, 0.01)
     if contestant.kind == "torch-adamw":
         optimizer = torch.optim.AdamW([weights], fused=True, **adamw(job))
@@ -232,7 +233,7 @@ def set_up_adamw(job, contestant):
         from deepspeed.ops.adam import DeepSpeedCPUAdam
 
         deepspeed_ops.load(job.device)
-        optimizer = DeepSpeedCPUAdam([weights], **adamw(job))
+        optimizer = DeepSpeedCPUAdam([weights], fp32_optimizer_states=not contestant.bits, **adamw(job))
 
     def take_step(_micro_batch):
         faults, start = page_faults(), time.monotonic()
@@ -240,7 +241,7 @@ def set_up_adamw(job, contestant):
         return {
             "marks": [start, start, start, time.monotonic()],
             "faults": page_faults() - faults,
-            "loss": weights[-1].item(),
+            "loss": None if contestant.bits else weights[-1].item(),
             "norm": None,
             "device_peak": 0,
         }

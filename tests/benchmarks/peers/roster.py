@@ -13,6 +13,7 @@ class Contestant:
     mode: str = ""  # What it shards and offloads: one of MODES.
     bytes_each: int = 16  # Per parameter and rank, roughly; it decides who runs together.
     settings: dict = field(default_factory=dict, compare=False)
+    bits: tuple = ()  # Of the masters and moments, where an updater has bf16 weights.
 
     @property
     def is_ours(self):
@@ -51,6 +52,10 @@ UPDATERS = [
     Contestant("tessera-adamw", "fused"),
     Contestant("deepspeed-adamw", "deepspeed-adamw"),
     Contestant("torch-adamw", "torch-adamw"),
+    Contestant("tessera-adamw-32-32", "fused", bits=(32, 32)),
+    Contestant("tessera-adamw-16-16", "fused", bits=(16, 16)),
+    Contestant("tessera-adamw-24-8", "fused", bits=(24, 8)),
+    Contestant("deepspeed-adamw-16-16", "deepspeed-adamw", bits=(16, 16)),
 ]
 CONTESTANTS = {each.name: each for each in TRAINERS + UPDATERS}
 

@@ -84,6 +84,10 @@ def adamw_rows(results):
     yield against("Speed of fused AdamW", results, "tessera-adamw", "stream", ">=", 0.9)
     for peer in ("deepspeed-adamw", "torch-adamw"):
         yield against("Speed of fused AdamW", results, "tessera-adamw", peer, ">", 1)
+    for bits, limit in ("16-16", 1.5), ("24-8", 1):
+        own = f"tessera-adamw-{bits}"
+        yield against("Speed with compact state", results, own, "tessera-adamw-32-32", ">=", limit)
+        yield against("Speed with compact state", results, own, "deepspeed-adamw-16-16")
 
 
 def gpu_offload_rows(results):

@@ -52,8 +52,8 @@ TEST_F(Files, ThatAreDamagedOrMissingAreNamedBeforeAnythingChanges) {
   };
   rewrite(manifest, replaced("\"global_steps\":1", "\"global_steps\":7"));
   expect_refused(manifest, "does not match its checksum");
-  rewrite(manifest, replaced("\"version\":1", "\"version\":2"));
-  expect_refused(manifest, "format version 2, and this release reads up to 1");
+  rewrite(manifest, replaced("\"version\":1", "\"version\":3"));
+  expect_refused(manifest, "format version 3, and this release reads up to 2");
   rewrite(manifest, "{}");
   expect_refused(manifest, "is not a manifest");
   rewrite(manifest, replaced("}\n", "}\r\n"));

@@ -81,6 +81,20 @@ void draw_overlap_and_placement(Dice& dice, Leg& leg) {
   leg.room = 64 * dice.size();
 }
 
+void draw_compact_state(Dice& dice, Draw& draw) {
+  using enum Algorithm;
+  if (draw.algorithm == lamb || draw.algorithm == subclass || draw.dtype == at::kDouble) return;
+  if (c10::elementSize(draw.dtype) == 2) draw.master_bits = dice.of({32, 24, 24, 16});
+  const bool has_moments =
+      draw.algorithm != amsgrad && draw.algorithm != adagrad && draw.algorithm != rmsprop;
+  if (has_moments && (draw.master_bits < 32 || dice.one_in(4))) draw.moment_bits = dice.of({16, 8});
+  for (Leg* leg : {&draw.before, &draw.after}) {
+    leg->settings.push_back(c10::str("tessera.master_bits=", draw.master_bits));
+    leg->settings.push_back(c10::str("tessera.moment_bits=", draw.moment_bits));
+    leg->settings.push_back(c10::str("tessera.rounding_seed=", dice.between(0, 9)));
+  }
+}
+
 template <class Enum>
 const char* name_of(Enum value, std::initializer_list<const char*> names) {
   return std::data(names)[static_cast<size_t>(value)];
@@ -150,6 +164,7 @@ Draw::Draw(uint64_t from_seed) : seed(from_seed) {
   if (dice.one_in(4) && dtype == at::kFloat)
     dtype = before.mode.dtype = after.mode.dtype = at::kDouble;
   if (dice.one_in(2)) closure_step = dice.between(0, 3);
+  draw_compact_state(dice, *this);
 }
 
 std::string Draw::describe() const {

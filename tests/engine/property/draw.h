@@ -60,6 +60,7 @@ struct Draw {
   Schedule schedule;
   double clipping;
   at::ScalarType dtype;
+  int master_bits = 32, moment_bits = 32;
 
   int slots;  ///< Micro-batches of all ranks in one step.
   int64_t steps;

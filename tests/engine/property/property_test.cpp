@@ -136,9 +136,19 @@ double widest_gap(const DrawnNet& one, const DrawnNet& other) {
   return gap;
 }
 
+/// The most that compact state may add. A moment's last place moves a weight by that share of its
+/// steps, and 16-bit masters up to 4 move by one of their own last places at a time.
+double rounding_noise(const Draw& draw) {
+  const double moments = draw.moment_bits == 32 ? 0 : draw.moment_bits == 16 ? 2e-4 : 3e-3;
+  const double last_place = draw.dtype == at::kHalf ? 0x1p-9 : 0x1p-6;
+  return moments + (draw.master_bits == 32   ? 0
+                    : draw.master_bits == 24 ? 4 * last_place / 255
+                                             : 3 * last_place);
+}
+
 void expect_plain_result(const Draw& draw, const StateDict& weights, const Norms& norms) {
   const PlainRun plain = train_plainly(draw, SumOrder::forward);
-  double tolerance = tolerance_of(draw.dtype);
+  double tolerance = tolerance_of(draw.dtype) + rounding_noise(draw);
   if (!same_weights(weights, *plain.model, tolerance)) {
     // Some draws amplify rounding. Plain LibTorch then differs from itself, too.
     const PlainRun reversed = train_plainly(draw, SumOrder::backward);
