@@ -176,8 +176,10 @@ std::vector<optim::OptimizerSpec> Engine::Impl::examine(const ModulePtr& module,
                                                         const Config& config,
                                                         const EngineOptions& options) {
   if (in_trial()) trial.emplace(config, ranks.rank(), log);
-  resolved = config::resolve(trial ? trial->config() : config,
-                             optim::resolve_options(options, ranks.size()));
+  resolved = config::resolve(
+      trial ? trial->config() : config,
+      optim::resolve_options(options, ranks.size(),
+                             static_cast<int>(ranks.transport().machines().members_of(0).size())));
   for (const config::Remark& remark : resolved.remarks) log(remark.level, remark.text);
   compare_configs(ranks, resolved.config);
   checkpoints::refuse_node_local_storage(resolved.config, ranks);

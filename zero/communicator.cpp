@@ -22,18 +22,16 @@ GradSlices::const_iterator slice_from(const GradSlices& slices, int64_t position
                                   [](const GradSlice& slice) { return slice.range.end; });
 }
 
-Rounds all_gather_of(const Unit& unit, const at::Tensor& whole) {
-  return [&unit, whole](Group& group) {
-    group.all_gather(cut({unit.whole(), whole}, unit.whole()));
-    return false;
-  };
-}
-
 int64_t round_numel_of(const Plan& plan, int ranks, const CommStream& stream) {
   const int64_t share = (plan.unit_numel / ranks / kAlignment + 1) * kAlignment;
   // However small the units, a large tensor should not take thousands of exchanges.
   constexpr int64_t kLeast = 1 << 12;
   return std::max(kLeast, stream.stages() ? std::min(share, kHostRoundNumel) : share);
+}
+
+/// See Note [Relays].
+bool has_relays(const Partition& machines) {
+  return machines.part_count() > 1 && machines.part_count() < machines.ranks();
 }
 
 }  // namespace
@@ -51,8 +49,9 @@ class Communicator::ReduceScatter {
         weight_(std::accumulate(factors_.begin(), factors_.end(), 0.0)),
         contribution_(contribution) {}
 
-  bool operator()(Group& group) {
-    if (!round_.empty()) add_up();
+  bool operator()(Group& world) {
+    if (!round_.empty()) add_up(world);
+    Group& group = world.part(owner_.shard_groups_);
     round_ = {round_.end, std::min(round_.end + owner_.round_numel_, unit_.shard(0).end)};
     if (round_.empty()) return false;
     terms_.assign(owner_.size_, {});
@@ -146,13 +145,17 @@ class Communicator::ReduceScatter {
     owner_.sum_up(sums);
   }
 
-  void add_up() {
+  void add_up(Group& world) {
     std::vector<Addend> addends;
     for (const Term& term : terms_) {
       if (term.factor == 0) continue;
       addends.push_back({term.received.empty() ? slices_.get() : &term.received, term.factor});
     }
-    owner_.deposit(unit_, part_of(owner_.rank_), contribution_, std::move(addends), weight_);
+    const Range own = part_of(owner_.rank_);
+    if (owner_.replicas_.size() > 1 && contribution_.last) {
+      return owner_.deposit_for_all(world, unit_, own, contribution_.keep, std::move(addends));
+    }
+    owner_.deposit(unit_, own, contribution_, std::move(addends), weight_);
   }
 
   Communicator& owner_;
@@ -167,21 +170,46 @@ class Communicator::ReduceScatter {
 };
 
 Communicator::Communicator(Ranks& ranks, const Plan& plan, offload::OffloadContext& context)
-    : rank_(ranks.rank()),
-      size_(ranks.size()),
+    : shard_groups_(plan.shard_groups),
+      replicas_(shard_groups_.across()),
+      secondary_groups_(plan.secondary_groups),
+      rank_(shard_groups_.place()),
+      size_(shard_groups_.size()),
       stream_(ranks.stream(plan.device)),
       context_(context),
       round_numel_(round_numel_of(plan, size_, stream_)),
-      packs_(size_ > 1 && (stream_.has_library() || !plan.device.is_cpu())),
-      keeps_16_bits_(ranks.transport().is_one_machine() || plan.communication.has_value()),
       outboxes_(size_),
-      inboxes_(size_) {}
+      inboxes_(size_) {
+  const Partition machines = ranks.transport().machines().within(shard_groups_);
+  packs_ = size_ > 1 && (stream_.has_library() || !plan.device.is_cpu() || has_relays(machines));
+  keeps_16_bits_ = machines.part_count() == 1 || (plan.communication && !has_relays(machines));
+  stream_.connect(shard_groups_);
+  stream_.connect(replicas_);
+  if (secondary_groups_) stream_.connect(*secondary_groups_);
+}
+
+Rounds Communicator::all_gather_of(const Unit& unit, const at::Tensor& whole) const {
+  return [this, &unit, whole](Group& world) {
+    world.part(shard_groups_).all_gather(cut({unit.whole(), whole}, unit.whole()));
+    return false;
+  };
+}
 
 offload::Event Communicator::reduce_scatter(Unit& unit, std::shared_ptr<const GradSlices> slices,
                                             at::ScalarType wire, std::vector<double> factors,
                                             Contribution contribution) {
   return run("reduce", unit, &prepare_gradients(unit),
-             ReduceScatter(*this, unit, std::move(slices), wire, std::move(factors), contribution));
+             ReduceScatter(*this, unit, std::move(slices), wire, std::move(factors), contribution),
+             {}, /*block=*/replicas_.size() > 1 && contribution.last);
+}
+
+offload::Event Communicator::all_reduce(Unit& unit, bool keep) {
+  const auto work = [this, &unit, keep](Group& world) {
+    for (const Range& part : unit.owned().chunks(round_numel_))
+      deposit_for_all(world, unit, part, keep, {});
+    return false;
+  };
+  return run("all-reduce", unit, &prepare_gradients(unit), work, {}, /*block=*/true);
 }
 
 // On the device they are made here, in the order of the stream that updates from them.
@@ -218,10 +246,15 @@ offload::Event Communicator::all_gather_when_updated(Unit& unit) {
 }
 
 offload::Event Communicator::gather_weights(Unit& unit, const at::Tensor& whole) {
-  const auto work = [&unit, whole](Group& group) {
+  unit.secondary_is_current = unit.secondary_shard().defined();
+  const auto work = [this, &unit, whole, has_gathered = false](Group& world) mutable {
+    if (std::exchange(has_gathered, true)) {
+      keep_secondary(unit, whole);
+      return false;
+    }
     unit.weights().read(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
-    group.all_gather(cut({unit.whole(), whole}, unit.whole()));
-    return false;
+    all_gather_of(unit, whole)(world);
+    return unit.secondary_shard().defined();
   };
   if (!unit.pending_update) return run("gather", unit, &unit.placement().weights, work);
   offload::Event done = run("gather", unit, nullptr, work, {*unit.pending_update});
@@ -231,19 +264,34 @@ offload::Event Communicator::gather_weights(Unit& unit, const at::Tensor& whole)
   return done;
 }
 
+offload::Event Communicator::gather_secondary(Unit& unit, const at::Tensor& whole) {
+  return run("gather nearby", unit, nullptr, [this, &unit, whole](Group& world) {
+    cut({unit.whole(), whole}, unit.plan().secondary_shard).copy_(unit.secondary_shard());
+    world.part(*secondary_groups_).all_gather(cut({unit.whole(), whole}, unit.whole()));
+    return false;
+  });
+}
+
+void Communicator::keep_secondary(const Unit& unit, const at::Tensor& whole) {
+  if (!unit.secondary_shard().defined()) return;
+  unit.secondary_shard().copy_(cut({unit.whole(), whole}, unit.plan().secondary_shard));
+}
+
 offload::Event Communicator::keep_weights(Unit& unit, const at::Tensor& whole) {
   return run("write back", unit, &unit.placement().weights, [&unit, whole](Group& /*group*/) {
     unit.weights().write(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
+    keep_secondary(unit, whole);
     return false;
   });
 }
 
 offload::Event Communicator::run(const char* verb, const Unit& unit,
                                  const offload::Placement* touched, Rounds rounds,
-                                 std::vector<offload::Event> after) {
+                                 std::vector<offload::Event> after, bool block) {
   const offload::OffloadOptions& options = context_.options();
   std::ranges::move(std::exchange(followed_, {}).events_of_others(), std::back_inserter(after));
-  const bool waits = !after.empty() || (touched != nullptr && touched->tier() != MemoryTier::host);
+  const bool waits =
+      block || !after.empty() || (touched != nullptr && touched->tier() != MemoryTier::host);
   // A trace has one span for the whole.
   if (stream_.stages() && !waits && !options.spans && !options.synchronous) {
     return stream_.run_staged(std::move(rounds));
@@ -318,6 +366,30 @@ void Communicator::deposit(Unit& unit, Range part, Contribution contribution,
       buffer, round_numel_ * static_cast<int64_t>(c10::elementSize(dtype)), dtype, part.size());
   add({part, mean}, /*keep=*/false, addends);
   gone = unit.gradient_shard().receive(part, mean, weight, contribution, unit.parameters);
+}
+
+// Sums that rest elsewhere come back to the device for it, and leave again as the only
+// contribution.
+void Communicator::deposit_for_all(Group& world, Unit& unit, Range part, bool keep,
+                                   std::vector<Addend> addends) {
+  const int64_t bytes = round_numel_ * context_.options().widest_element_bytes;
+  const bool is_in_place = unit.placement().gradients == offload::Placement{stream_.device()} &&
+                           unit.plan().gradient_dtype == unit.full_precision();
+  if (is_in_place) {
+    const at::Tensor sums = unit.gradients()[part];
+    add({part, sums}, keep, addends);
+    return world.part(replicas_).all_reduce(sums, ReduceOp::sum);
+  }
+  const GradSlices sums{{part, scratch(replica_sums_, bytes, unit.full_precision(), part.size())}};
+  GradSlices earlier;
+  if (keep) {
+    const GradientShard::Source source = unit.gradient_shard().source();
+    earlier.push_back({part, read_copy(source.values, part, stream_.device())});
+    addends.push_back({&earlier, source.weight});
+  }
+  add(sums[0], /*keep=*/false, addends);
+  world.part(replicas_).all_reduce(sums[0].values, ReduceOp::sum);
+  deposit(unit, part, {.last = true}, {{&sums, 1}}, 1);
 }
 
 int64_t Communicator::unmade_outgoing_bytes(int64_t element_bytes) const {

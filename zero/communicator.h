@@ -2,6 +2,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "offload/compute.h"
@@ -14,8 +15,9 @@
 // Note [Sums of 16-bit gradients]
 // A reduce-scatter in 16 bits would round after every addition. So within a machine such gradients
 // travel by an all-to-all, which moves no more bytes, and each rank sums its shard in fp32. Between
-// machines an all-to-all would cross the network once for each rank, where a ring crosses it once
-// for each machine, so there they are widened and go through the fp32 reduce-scatter.
+// machines an all-to-all would cross the network once for each rank, where a ring or a relay
+// crosses it once for each machine, so there they are widened and go through the fp32
+// reduce-scatter.
 namespace tessera::zero {
 
 /// Some of a unit's gradient, on the compute device. What no slice covers is zero.
@@ -35,12 +37,22 @@ class Communicator {
   /// Collective.
   Communicator(Ranks& ranks, const Plan& plan, offload::OffloadContext& context);
 
+  /// See Note [Hybrid sharding].
+  const Partition& replicas() const { return replicas_; }
+
+  // Ranks and shards below are those of this rank's shard group.
+
   /// Collective. Adds, to this rank's shard of the unit's gradients, `factors[rank]` times what
   /// each rank's `slices` have there, or overwrites it, as `contribution` says. The sums are always
-  /// in the unit's full precision; the values travel in `wire`'s dtype or a wider one.
+  /// in the unit's full precision; the values travel in `wire`'s dtype or a wider one. The `last`
+  /// one is then summed over the replicas too.
   offload::Event reduce_scatter(Unit& unit, std::shared_ptr<const GradSlices> slices,
                                 at::ScalarType wire, std::vector<double> factors,
                                 Contribution contribution);
+
+  /// Collective. That sum over the replicas by itself, to which this rank adds nothing unless it is
+  /// to `keep` its own.
+  offload::Event all_reduce(Unit& unit, bool keep);
 
   /// Adds `factor` times `slices` to this rank's shard of the gradients and, for the other ranks'
   /// shards, to `held`. Each is overwritten unless it is to be kept.
@@ -56,7 +68,9 @@ class Communicator {
   void finish_background() { stream_.finish_background(); }
   /// Collective. Fills `whole` from the weights of a sharded unit, once they are updated.
   offload::Event gather_weights(Unit& unit, const at::Tensor& whole);
-  /// The reverse, for this rank's shard.
+  /// The same from the secondary shards, which that has left.
+  offload::Event gather_secondary(Unit& unit, const at::Tensor& whole);
+  /// The reverse, for this rank's shards.
   offload::Event keep_weights(Unit& unit, const at::Tensor& whole);
 
   /// Later work also follows the current stream, whichever is current then. See Note [The model's
@@ -87,8 +101,14 @@ class Communicator {
   };
 
   /// `touched` is where the array rests that the rounds read or write, if there is one.
+  /// Rounds that `block` need the results of their collectives before they return.
   offload::Event run(const char* verb, const Unit& unit, const offload::Placement* touched,
-                     Rounds rounds, std::vector<offload::Event> after = {});
+                     Rounds rounds, std::vector<offload::Event> after = {}, bool block = false);
+  Rounds all_gather_of(const Unit& unit, const at::Tensor& whole) const;
+  static void keep_secondary(const Unit& unit, const at::Tensor& whole);
+  /// Like `deposit`, of the sum over the replicas.
+  void deposit_for_all(Group& world, Unit& unit, Range part, bool keep,
+                       std::vector<Addend> addends);
   std::function<void(Group&)> traced(const char* verb, const Unit& unit, Rounds rounds) const;
   const offload::Placement& prepare_gradients(Unit& unit) const;
   void add(const GradSlice& out, bool keep, const std::vector<Addend>& addends) const;
@@ -101,6 +121,9 @@ class Communicator {
   /// The start of a buffer of `bytes` or more, which is made when it is first needed.
   at::Tensor scratch(at::Tensor& buffer, int64_t bytes, at::ScalarType dtype, int64_t numel);
 
+  Partition shard_groups_;
+  Partition replicas_;
+  std::optional<Partition> secondary_groups_;
   int rank_;
   int size_;
   CommStream& stream_;
@@ -110,6 +133,7 @@ class Communicator {
   bool packs_;
   bool keeps_16_bits_;  ///< See Note [Sums of 16-bit gradients].
   at::Tensor packed_;
+  at::Tensor replica_sums_;
   /// Used in turn. A gather queues behind a wait for one, so there are enough for a large tensor.
   std::array<Outgoing, 4> outgoing_;
   std::vector<at::Tensor> outboxes_;

@@ -57,6 +57,7 @@ struct Gatherer::Slot : Task {
   std::optional<std::list<Slot*>::iterator> place;  ///< In `used_`.
   bool shown = false;                               ///< The parameters point at `memory`.
   bool edited = false;
+  bool uses_secondary = false;
   int pins = 0;
 };
 
@@ -100,13 +101,15 @@ Gatherer::Gatherer(Shards& shards, WeightSink sink)
 Gatherer::~Gatherer() {
   const std::unique_lock lock(registry().mutex);
   std::erase(registry().gatherers, this);
+  const auto groups = std::make_shared<const Partition>(shards_.plan().shard_groups);
   for (const auto& [unit, slot] : slots_) {
-    order_.withdraw(
-        slot->id, [&stream = shards_.ranks().stream(shards_.plan().device), bytes = unit->bytes()] {
-          stream.run([&stream, bytes](Group& group) {
-            group.all_gather(at::zeros({bytes}, at::dtype(at::kByte).device(stream.device())));
-          });
-        });
+    order_.withdraw(slot->id, [&stream = shards_.ranks().stream(shards_.plan().device),
+                               bytes = unit->bytes(), groups] {
+      stream.run([&stream, bytes, groups](Group& world) {
+        world.part(*groups).all_gather(
+            at::zeros({bytes}, at::dtype(at::kByte).device(stream.device())));
+      });
+    });
     for (const Parameter* parameter : unit->parameters) {
       for (const c10::StorageImpl* each : parameter->storages()) registry().slots.erase(each);
     }
@@ -145,6 +148,23 @@ bool Gatherer::is_alone() const {
   return std::ranges::none_of(registry().gatherers, [this](const Gatherer* each) {
     return each != this && &each->shards_.ranks() == &shards_.ranks();
   });
+}
+
+std::vector<uint8_t> Gatherer::current_secondaries() const {
+  std::vector<uint8_t> current;
+  for (const Unit& unit : shards_.units()) {
+    if (unit.secondary_shard().defined()) current.push_back(unit.secondary_is_current ? 1 : 0);
+  }
+  return current;
+}
+
+void Gatherer::use_secondaries(std::span<const std::vector<uint8_t>> all) {
+  size_t index = 0;
+  for (const Unit& unit : shards_.units()) {
+    if (!unit.secondary_shard().defined()) continue;
+    const auto is_current = [at = index++](const auto& each) { return each.at(at) != 0; };
+    slots_.at(&unit)->uses_secondary = !all.empty() && std::ranges::all_of(all, is_current);
+  }
 }
 
 void Gatherer::begin(Pass pass) {
@@ -239,7 +259,9 @@ void Gatherer::issue(Slot& slot, bool wanted) {
   Communicator& communicator = shards_.communicator();
   if (std::exchange(slot.edited, false)) communicator.keep_weights(slot.unit, slot.memory);
   const at::Tensor memory = take_memory(slot.unit);
-  const offload::Event arrival = communicator.gather_weights(slot.unit, memory);
+  const offload::Event arrival = slot.uses_secondary
+                                     ? communicator.gather_secondary(slot.unit, memory)
+                                     : communicator.gather_weights(slot.unit, memory);
   if (!wanted || slot.memory.defined()) return give_back(memory);
   slot.memory = memory;
   slot.arrival = arrival;
@@ -297,6 +319,7 @@ void Gatherer::release_all() {
   while (!prefetched_.empty()) release(*prefetched_.front());
   release_down_to(0);
   for (Slot* slot : used_) shards_.communicator().keep_weights(slot->unit, slot->memory);
+  for (Unit& unit : shards_.units()) unit.secondary_is_current = false;
 }
 
 void Gatherer::end(Pass pass) {

@@ -6,6 +6,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "zero/shards.h"
@@ -36,6 +37,11 @@ class Gatherer {
   /// Whether no other engine of these ranks has sharded weights.
   bool is_alone() const;
 
+  /// By sharded unit, whether this rank's secondary shard is current. See Note [Secondary shards].
+  std::vector<uint8_t> current_secondaries() const;
+  /// Gathers from those that are so on `all` ranks, until it is called again.
+  void use_secondaries(std::span<const std::vector<uint8_t>> all);
+
   /// For `CollectiveOrder::run_collectives`. Gathers a sharded unit until `unpin`, and returns its
   /// memory.
   at::Tensor pin(Unit& unit);
@@ -44,7 +50,8 @@ class Gatherer {
   /// `Shards::adopt`, after which operators find the parameter by its new storage.
   void adopt(Parameter& parameter);
 
-  /// Releases all but pinned units, and writes those back. Call it before the shards are used.
+  /// Releases all but pinned units, writes those back, and outdates the secondary shards. Call it
+  /// before the shards are used.
   void release_all();
   /// Between calls: frees the memory that no unit is using.
   void trim() { free_.clear(); }

@@ -19,12 +19,12 @@ std::vector<PartialSquares> squares_of(Shards& shards, const std::vector<bool>& 
   std::vector<PartialSquares> squares;
   std::vector<Chunk> chunks;
   for (Unit& unit : shards.units()) {
-    if (std::ranges::none_of(unit.parameters, is_wanted)) continue;
+    if (unit.plan().is_replica || std::ranges::none_of(unit.parameters, is_wanted)) continue;
     if (const auto* taken = unit.gradient_shard().squares()) {
       squares.insert(squares.end(), taken->begin(), taken->end());
       continue;
     }
-    const Range shard = unit.shard(shards.ranks().rank());
+    const Range shard = unit.shard(unit.plan().rank);
     const int64_t limit = unit.placement().gradients.file ? options.chunk_numel : shard.size();
     std::ranges::move(cut_into_chunks(unit, shard, limit, is_wanted), std::back_inserter(chunks));
   }

@@ -6,7 +6,19 @@
 
 #include "kernels/rules.h"
 #include "offload/array.h"
+#include "zero/comm/partition.h"
 
+// Note [Hybrid sharding]
+// The ranks of a *shard group* divide the state among them. Other shard groups hold the same again,
+// and the ranks that have one shard are its *replicas*. Gathers and reduce-scatters stay within a
+// shard group. The replicas all-reduce their sums with the window's last reduction, and then make
+// the same update. Wherever a shard must count once, the first shard group has it.
+//
+// Note [Secondary shards]
+// Under hpZ, a rank keeps a part of each unit that it gathers, so that backward can gather it again
+// from a smaller group. Whatever may change the weights outdates those parts, maybe on one rank
+// alone. So backward begins by agreeing on the units whose parts are current on every rank, and
+// gathers the others in the usual way.
 namespace tessera::zero {
 
 inline constexpr int64_t kUnitsAhead = 2;
@@ -16,12 +28,15 @@ struct Plan {
   bool shards_state() const { return stage >= 1; }
   bool shards_gradients() const { return stage >= 2; }
   bool shards_weights() const { return stage >= 3; }
+  bool has_replicas() const { return shard_groups.part_count() > 1; }
   bool uses_files() const {
     return spill_file || (offloaded_state && offloaded_state->file) ||
            (offloaded_weights && offloaded_weights->file);
   }
 
   int stage = 0;
+  Partition shard_groups = {};                     ///< See Note [Hybrid sharding].
+  std::optional<Partition> secondary_groups = {};  ///< See Note [Secondary shards].
   at::Device device = at::kCPU;
   at::ScalarType accumulation = at::kFloat;
   /// Of gradients between ranks. Unset, they travel as they are.

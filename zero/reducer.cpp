@@ -49,6 +49,8 @@ struct Reducer::Bucket : Task {
   int64_t latest_gradient = 0;  ///< Its number among all that the reducer has taken.
 
   bool filled = false;  ///< The unit's gradients belong to this window.
+  /// They are those of all replicas, so a further all-reduce must take them from only one.
+  bool all_reduced = false;
   bool holding = false;
   GradSlices held;
 };
@@ -183,25 +185,38 @@ void Reducer::issue(Bucket& bucket) {
   std::erase(waiting_, &bucket);
   bucket.complete = false;
 
-  if (!pass_.no_sync) return track(reduce_scatter(bucket, slices, dtype, pass_.factors), slices);
+  // Only the last of a unit's reductions crosses to the replicas.
+  const bool last = pass_.last && !(plan.has_replicas() && order_.is_scheduled(bucket.id));
+  if (!pass_.no_sync) {
+    std::vector<double> factors;
+    for (const int rank : plan.shard_groups.members()) factors.push_back(pass_.factors[rank]);
+    return track(reduce_scatter(bucket, slices, dtype, std::move(factors), last), slices);
+  }
   if (!slices->empty()) {
-    const bool keep_own = std::exchange(bucket.filled, true);
+    const bool keep_own = keeps_sums(bucket);
     const bool keep_held = std::exchange(bucket.holding, true);
     track(shards_.communicator().accumulate(bucket.unit, slices,
                                             pass_.factors[shards_.ranks().rank()], keep_own,
                                             held_shards(bucket), keep_held),
           slices);
   }
-  if (pass_.sends) send_held(bucket);
+  if (pass_.sends) send_held(bucket, last);
+}
+
+bool Reducer::keeps_sums(Bucket& bucket) {
+  const bool is_a_copy = std::exchange(bucket.all_reduced, false) && bucket.unit.plan().is_replica;
+  return std::exchange(bucket.filled, true) && !is_a_copy;
 }
 
 offload::Event Reducer::reduce_scatter(Bucket& bucket, std::shared_ptr<const GradSlices> slices,
-                                       at::ScalarType dtype, std::vector<double> factors) {
+                                       at::ScalarType dtype, std::vector<double> factors,
+                                       bool last) {
   const Plan& plan = shards_.plan();
   Unit& unit = bucket.unit;
   offload::Event done = shards_.communicator().reduce_scatter(
       unit, std::move(slices), plan.communication.value_or(dtype), std::move(factors),
-      {.keep = std::exchange(bucket.filled, true), .last = pass_.last});
+      {.keep = keeps_sums(bucket), .last = last});
+  bucket.all_reduced = last;
   if (!plan.shards_state() && shards_.ranks().size() > 1) {
     shards_.communicator().all_gather(unit, unit.gradients()[unit.whole()]);
   }
@@ -210,10 +225,9 @@ offload::Event Reducer::reduce_scatter(Bucket& bucket, std::shared_ptr<const Gra
 
 GradSlices& Reducer::held_shards(Bucket& bucket) {
   const Plan& plan = shards_.plan();
-  const Ranks& ranks = shards_.ranks();
   if (!bucket.held.empty()) return bucket.held;
-  for (int rank = 0; rank < ranks.size(); ++rank) {
-    if (rank == ranks.rank()) continue;
+  for (int rank = 0; rank < plan.shard_groups.size(); ++rank) {
+    if (rank == plan.shard_groups.place()) continue;
     const Range shard = bucket.unit.shard(rank);
     bucket.held.push_back({shard, plan.shards_state()
                                       ? shards_.context().tracker().allocate(
@@ -224,10 +238,11 @@ GradSlices& Reducer::held_shards(Bucket& bucket) {
   return bucket.held;
 }
 
-void Reducer::send_held(Bucket& bucket) {
+void Reducer::send_held(Bucket& bucket, bool last) {
   const bool holding = std::exchange(bucket.holding, false);
   reduce_scatter(bucket, std::make_shared<const GradSlices>(holding ? bucket.held : GradSlices()),
-                 bucket.unit.plan().gradient_dtype, std::vector<double>(shards_.ranks().size(), 1));
+                 bucket.unit.plan().gradient_dtype,
+                 std::vector<double>(bucket.unit.plan().ranks, 1), last);
 }
 
 void Reducer::track(offload::Event done, std::shared_ptr<const GradSlices> slices) {
@@ -248,7 +263,9 @@ GradientUsage Reducer::usage() const {
   own.held.reserve(buckets_.size());
   for (const auto& bucket : buckets_) {
     if (bucket->latest_gradient > 0) own.order.push_back(static_cast<int32_t>(own.held.size()));
-    own.held.push_back(bucket->holding ? 1 : 0);
+    const bool lacks_replicas =
+        shards_.plan().has_replicas() && bucket->filled && !bucket->all_reduced;
+    own.held.push_back(bucket->holding || lacks_replicas ? 1 : 0);
   }
   std::ranges::sort(own.order, std::greater(),
                     [this](int32_t unit) { return buckets_[unit]->latest_gradient; });
@@ -276,7 +293,14 @@ bool Reducer::send_rest(std::span<const GradientUsage> all) {
   if (std::ranges::count(held, true) == 0) return false;
   order_.run_collectives("the last reductions", [&] {
     for (size_t i = 0; i < buckets_.size(); ++i) {
-      if (held[i]) send_held(*buckets_[i]);
+      Bucket& bucket = *buckets_[i];
+      if (!held[i]) continue;
+      if (!shards_.plan().shards_gradients()) {
+        send_held(bucket, pass_.last || shards_.plan().has_replicas());
+        continue;
+      }
+      shards_.communicator().all_reduce(bucket.unit, keeps_sums(bucket));
+      bucket.all_reduced = true;
     }
   });
   return true;
@@ -292,14 +316,15 @@ void Reducer::resume(const std::vector<bool>& used) {
   for (size_t index = 0; index < used.size(); ++index) {
     if (!used[index]) continue;
     used_[index] = 1;
-    bucket_of_[index]->filled = true;
+    bucket_of_[index]->filled = bucket_of_[index]->all_reduced = true;
     bucket_of_[index]->unit.gradients();
   }
 }
 
 void Reducer::clear() {
   std::ranges::fill(used_, 0);
-  for (const auto& bucket : buckets_) bucket->filled = bucket->holding = false;
+  for (const auto& bucket : buckets_)
+    bucket->filled = bucket->all_reduced = bucket->holding = false;
 }
 
 }  // namespace tessera::zero

@@ -26,7 +26,8 @@ struct GradientUsage {
   static auto fields(auto& self) { return std::tie(self.used, self.held, self.order); }
 
   std::vector<uint8_t> used;  ///< By parameter: it has had a gradient.
-  std::vector<uint8_t> held;  ///< By unit: some of its gradients have not been sent.
+  std::vector<uint8_t> held;  ///< By unit: some of its gradients have not been sent, to its shard
+                              ///< group or to its replicas.
   /// The units that have had gradients, from the last to get one to the first. Autograd retraces
   /// the forward, so that is the order in which the forward first used them.
   std::vector<int32_t> order;
@@ -75,8 +76,10 @@ class Reducer {
   void keep(Bucket& bucket, GradSlice slice);
   void issue(Bucket& bucket);
   offload::Event reduce_scatter(Bucket& bucket, std::shared_ptr<const GradSlices> slices,
-                                at::ScalarType dtype, std::vector<double> factors);
-  void send_held(Bucket& bucket);
+                                at::ScalarType dtype, std::vector<double> factors, bool last);
+  void send_held(Bucket& bucket, bool last);
+  /// For a contribution to the bucket's sums: whether it adds to what is there.
+  static bool keeps_sums(Bucket& bucket);
   GradSlices& held_shards(Bucket& bucket);
   void flush(Bucket& bucket);
   void make_room(const Bucket& current);

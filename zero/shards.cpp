@@ -50,26 +50,31 @@ kernels::StateFormat format_of(const ParameterSpec& parameter, kernels::StateFor
 
 }  // namespace
 
-std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, const Plan& plan,
-                                    int rank, int ranks) {
+std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, const Plan& plan) {
+  const Partition& groups = plan.shard_groups;
   std::vector<LayoutItem> items;
   for (const ParameterSpec& each : parameters) {
     const int family = static_cast<int>(each.dtype) * 4 + each.frozen * 2 + each.persistent;
     items.push_back({each.name, each.tensor.numel(), family, each.unit, each.flat});
   }
   std::vector<PlannedUnit> units;
-  for (UnitLayout& layout : lay_out(items, plan.unit_numel, ranks)) {
+  for (UnitLayout& layout : lay_out(items, plan.unit_numel, groups.size())) {
     const ParameterSpec& first = parameters[layout.items.front()];
     UnitPlan unit{.dtype = first.dtype,
                   .gradient_dtype = first.dtype == at::kDouble ? at::kDouble : plan.accumulation,
-                  .rank = rank,
-                  .ranks = ranks,
+                  .rank = groups.place(),
+                  .ranks = groups.size(),
+                  .is_replica = groups.part() > 0,
                   .shards_state = plan.shards_state(),
                   .shards_weights = plan.shards_weights() && !first.persistent,
                   .placement = {{plan.device}, {plan.device}, {plan.device}},
                   .format = format_of(first, plan.state_format)};
     if (unit.shards_weights && plan.offloaded_weights) {
       unit.placement.weights = *plan.offloaded_weights;
+    }
+    if (const auto& secondary = plan.secondary_groups; secondary && unit.shards_weights) {
+      const int64_t size = layout.numel / secondary->size();
+      unit.secondary_shard = {secondary->place() * size, (secondary->place() + 1) * size};
     }
     units.push_back({std::move(layout), std::move(unit)});
   }
@@ -133,6 +138,7 @@ void Shards::adopt(Parameter& parameter, const at::Tensor& whole) {
   Unit& unit = *parameter.unit;
   const at::Tensor flat = parameter.flatten(parameter.tensor);
   ++parameter.adoptions;
+  unit.secondary_is_current = false;
   if (unit.plan().shards_weights && ranks_.size() > 1) {
     parameter.writes = checksum(flat.to(unit.plan().dtype));
   }
@@ -166,6 +172,8 @@ at::Tensor Shards::collect(const Parameter& parameter, int to, at::Device device
   const bool mine = receives_it(ranks_.rank());
   if (!plan_.shards_state()) return mine ? read(parameter.range) : at::Tensor();
 
+  const Partition& groups = plan_.shard_groups;
+  if (to != kEveryRank && groups.part_of(to) != groups.part()) return {};
   const Range owned = parameter.range & unit.owned();
   const at::Tensor part = owned.empty() ? at::Tensor() : read(owned);
   at::Tensor flat;
@@ -177,8 +185,8 @@ at::Tensor Shards::collect(const Parameter& parameter, int to, at::Device device
   }
   std::vector<at::Tensor> sends(ranks_.size());
   std::vector<at::Tensor> receives(ranks_.size());
-  for (int rank = 0; rank < ranks_.size(); ++rank) {
-    const Range theirs = parameter.range & unit.owned_by(rank);
+  for (const int rank : groups.members()) {
+    const Range theirs = parameter.range & unit.owned_by(groups.place_of(rank));
     if (receives_it(rank)) sends[rank] = part;
     if (mine && !theirs.empty()) receives[rank] = segment(parameter, flat, theirs);
   }
@@ -203,12 +211,16 @@ void Shards::distribute(const Parameter& parameter, int from, const at::Tensor& 
   }
   std::vector<at::Tensor> sends(ranks_.size());
   std::vector<at::Tensor> receives(ranks_.size());
-  for (int rank = 0; mine && rank < ranks_.size(); ++rank) {
-    const Range theirs = parameter.range & unit.owned_by(rank);
+  const Partition& groups = plan_.shard_groups;
+  for (const int rank : mine ? groups.members() : std::span<const int>()) {
+    const Range theirs = parameter.range & unit.owned_by(groups.place_of(rank));
     if (!theirs.empty()) sends[rank] = segment(parameter, flat, theirs);
   }
-  receives[from] = part;
-  ranks_.send_receive(options.device(), sends, receives);
+  if (groups.part_of(from) == groups.part()) receives[from] = part;
+  ranks_.run(options.device(), [&](Group& group) {
+    group.send_receive(sends, receives);
+    if (part.defined()) group.part(communicator_.replicas()).broadcast(part, groups.part_of(from));
+  });
   if (part.defined()) write(owned, part);
 }
 

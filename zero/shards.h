@@ -30,8 +30,7 @@ struct PlannedUnit {
 };
 
 /// Decides on the units, and allocates nothing.
-std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, const Plan& plan,
-                                    int rank, int ranks);
+std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, const Plan& plan);
 
 /// One rank's share of a model: its units, and the ways to whole tensors and back.
 class Shards {

@@ -16,7 +16,11 @@ Unit::Unit(offload::OffloadContext& context, const UnitLayout& layout, UnitPlan 
       plan_(std::move(plan)),
       weights_(context, MemoryKind::weights, plan_.placement.weights, plan_.dtype, kept(),
                offload::Pinning::for_transfers),
-      gradients_(context, plan_.placement.gradients, plan_.gradient_dtype, owned()) {}
+      gradients_(context, plan_.placement.gradients, plan_.gradient_dtype, owned()) {
+  if (plan_.secondary_shard.empty()) return;
+  secondary_shard_ = context.tracker().allocate(MemoryKind::weights, context.options().device,
+                                                plan_.dtype, plan_.secondary_shard.size());
+}
 
 Range Unit::shard(int rank) const {
   const int64_t size = numel_ / plan_.ranks;
@@ -89,6 +93,7 @@ void Unit::move_to(const UnitPlacement& placement) {
 
 void Unit::drop_state() {
   gradients_.drop();
+  secondary_shard_.reset();
   masters_ = {};
   state_.fill({});
 }
@@ -103,6 +108,7 @@ at::Tensor Unit::read_values(Range part, at::Device device) {
 
 void Unit::write_values(Range part, const at::Tensor& values) {
   updated_checksum.reset();
+  secondary_is_current = false;
   weights_.write(part, values.to(plan_.dtype));
   if (!needs_masters() || (!masters_ && values.scalar_type() == plan_.dtype)) return;
   masters().write(part, has_compact_masters()

@@ -32,8 +32,10 @@ struct UnitPlacement {
 struct UnitPlan {
   at::ScalarType dtype = at::kFloat;
   at::ScalarType gradient_dtype = at::kFloat;
-  int rank = 0;
+  int rank = 0;  ///< Within its shard group, as are all ranks that a unit speaks of.
   int ranks = 1;
+  bool is_replica = false;     ///< Its shard group is not the first.
+  Range secondary_shard = {};  ///< Empty unless it has one.
   bool shards_state = false;
   bool shards_weights = false;
   UnitPlacement placement = {};
@@ -60,6 +62,8 @@ class Unit {
   int64_t bytes() const { return numel_ * static_cast<int64_t>(c10::elementSize(plan_.dtype)); }
 
   offload::Array& weights() { return weights_; }
+  /// On the compute device, if the plan has one. See Note [Secondary shards].
+  const at::Tensor& secondary_shard() const { return secondary_shard_; }
   GradientShard& gradient_shard() { return gradients_; }
   // These hold the owned part, and start as zeros when they are first asked for.
   offload::Array& gradients() { return gradients_.sums(); }
@@ -98,6 +102,7 @@ class Unit {
   std::optional<offload::Event> pending_update;
   /// Of the owned weights as the last update left them. See Note [Edits under offload].
   at::Tensor updated_checksum;
+  bool secondary_is_current = false;
 
  private:
   offload::Array beside_state(MemoryKind kind, at::ScalarType dtype, Range range);
@@ -107,6 +112,7 @@ class Unit {
   int64_t numel_;
   UnitPlan plan_;
   offload::Array weights_;
+  at::Tensor secondary_shard_;
   GradientShard gradients_;
   offload::Array masters_;
   std::array<StateArray, kernels::kStateSlots> state_;

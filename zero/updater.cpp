@@ -22,6 +22,7 @@ void Updater::update(Assignments assignments, std::span<const int32_t> order) {
     const bool assigned = std::ranges::any_of(unit.parameters, [&](const Parameter* each) {
       return assignments[each->index].has_value();
     });
+    unit.secondary_is_current &= !assigned;
     if (assigned) (overlaps(unit) ? later : now).push_back(&unit);
   }
   UpdatePass own_pass(shards_, now, assignments, offload::Lane::compute);
@@ -57,7 +58,7 @@ void Updater::hand_over(std::vector<Unit*> units, const std::shared_ptr<UpdatePa
   }
   run_on_worker([this] {
     shards_.context().finish();
-    shards_.ranks().transport().share({}, tag_);
+    shards_.ranks().transport().share({}, tag_.get());
   });
   for (Unit* unit : pending_) {
     if (unit->plan().shards_weights) continue;

@@ -31,7 +31,7 @@ class Updater {
   /// Collective.
   explicit Updater(Shards& shards)
       : shards_(shards),
-        tag_(shards.ranks().next_tag()),
+        tag_(shards.ranks().transport(), shards.ranks().next_tag()),
         pending_weights_(shards.ranks().transport()) {}
 
   /// For `CollectiveOrder::run_agreed`, as its last collective. Updates the parameters that have an
@@ -59,7 +59,7 @@ class Updater {
   offload::Event run_on_worker(std::function<void()> work, std::vector<offload::Event> after = {});
 
   Shards& shards_;
-  int tag_;
+  OwnTag tag_;
   std::vector<Unit*> pending_;
   PendingWeights pending_weights_;
   std::atomic<bool> failed_ = false;

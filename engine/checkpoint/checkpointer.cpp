@@ -71,7 +71,10 @@ void check_sharing(zero::Ranks& ranks, const fs::path& folder, const std::string
 }  // namespace
 
 Checkpointer::Checkpointer(zero::ShardedModel& sharded, Options options)
-    : sharded_(sharded), options_(std::move(options)) {}
+    : sharded_(sharded),
+      options_(std::move(options)),
+      lane_(sharded.ranks().transport(),
+            kFirstSaveLane + static_cast<int>(options_.engine_number)) {}
 
 Checkpointer::~Checkpointer() {
   try {
@@ -114,8 +117,7 @@ Checkpointer::PlannedSave Checkpointer::plan_save(const fs::path& folder, const 
 std::string Checkpointer::write(PlannedSave save) {
   std::shared_ptr<Writer> writer;
   as_part_of_a_save([&] {
-    writer = std::make_shared<Writer>(save.destination, sharded_.ranks().transport(),
-                                      kFirstSaveLane + static_cast<int>(options_.engine_number));
+    writer = std::make_shared<Writer>(save.destination, sharded_.ranks().transport(), lane_.get());
   });
   const Claim claim = writer->claim();
   // The copy and the folder's lock go as soon as it has run.

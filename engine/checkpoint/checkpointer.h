@@ -63,6 +63,7 @@ class Checkpointer {
  private:
   zero::ShardedModel& sharded_;
   Options options_;
+  zero::OwnTag lane_;
   std::vector<Checkpointable*> parts_;
   std::future<void> saving_;
 };

@@ -27,6 +27,7 @@ void SavePlan::add_whole(std::string name, const at::Tensor& tensor) {
 void SavePlan::add_shard(const std::string& name, const zero::Parameter& parameter,
                          at::ScalarType dtype, const std::function<at::Tensor(Range)>& read) {
   sharded.append(name).push_back('\n');
+  if (parameter.unit->plan().is_replica) return;
   const int rank = parameter.unit->plan().rank;
   const int64_t first = parameter.range.begin;
   const Range mine =

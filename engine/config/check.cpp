@@ -8,6 +8,7 @@
 #include "engine/config/estimate.h"
 #include "engine/config/key.h"
 #include "engine/config/node.h"
+#include "engine/config/traffic.h"
 #include "tessera/error.h"
 
 namespace tessera::config {
@@ -80,8 +81,24 @@ std::string summary_of(const Resolved& resolved, int ranks) {
                    (zero.auto_placement ? ", placed automatically"
                                         : offload_text("optimizer", zero.offload_optimizer) +
                                               offload_text("weights", zero.offload_param)));
+  if (zero.shard_size)
+    row("shards", "within groups of " + std::to_string(*zero.shard_size) + " ranks");
   row("optimizer", algorithm_text(root["optimizer"], "none; pass one in code to train"));
   row("scheduler", algorithm_text(root["scheduler"], "none"));
+  return out.str();
+}
+
+std::string traffic_table(const Settings& settings, int64_t parameters, int ranks,
+                          int ranks_per_machine) {
+  constexpr double kMib = 1 << 20;
+  std::ostringstream out;
+  out << std::fixed << std::setprecision(1) << "        inside it   to other nodes\n";
+  for (const auto& [name, route] :
+       {std::pair("GPUs", Route::rings), std::pair("CPUs", Route::relays)}) {
+    const Traffic traffic = estimate_traffic(settings, parameters, ranks, ranks_per_machine, route);
+    out << name << std::setw(13) << traffic.inside / kMib << std::setw(17) << traffic.between / kMib
+        << '\n';
+  }
   return out.str();
 }
 
@@ -89,8 +106,17 @@ std::string summary_of(const Resolved& resolved, int ranks) {
 
 Checked check(const Config& config, const CheckOptions& options) {
   const int ranks = options.ranks.value_or(implied_ranks(Cursor(Access::root(config))));
-  Resolved resolved =
-      resolve(config, {.world_size = ranks, .allow_auto = true, .strict = options.strict});
+  const int ranks_per_machine = options.ranks_per_machine.value_or(ranks);
+  if (ranks % ranks_per_machine != 0) {
+    throw UsageError("--ranks-per-node " + std::to_string(ranks_per_machine) +
+                     " does not divide the " + std::to_string(ranks) +
+                     " ranks; give --ranks a multiple of it");
+  }
+  Resolved resolved = resolve(config, {.world_size = ranks,
+                                       .knows_ranks = options.ranks || ranks > 1,
+                                       .ranks_per_machine = ranks_per_machine,
+                                       .allow_auto = true,
+                                       .strict = options.strict});
   if (!options.ranks && ranks > 1) {
     resolved.remarks.push_back(
         {LogLevel::notice, "the batch sizes fit only " + std::to_string(ranks) + " ranks"});
@@ -115,7 +141,10 @@ Checked check(const Config& config, const CheckOptions& options) {
     }
   }
   std::string summary = summary_of(resolved, ranks);
-  return {std::move(resolved), std::move(summary), memory};
+  std::string traffic;
+  if (memory && ranks > 1)
+    traffic = traffic_table(resolved.settings, *options.parameters, ranks, ranks_per_machine);
+  return {std::move(resolved), std::move(summary), memory, std::move(traffic)};
 }
 
 int64_t parse_parameter_count(std::string_view text) {

@@ -14,6 +14,7 @@ namespace tessera::config {
 struct CheckOptions {
   /// Unset, as many as the batch sizes imply, or else one.
   std::optional<int> ranks = {};
+  std::optional<int> ranks_per_machine = {};  ///< Unset, all are on one.
   std::optional<int64_t> parameters = {};
   bool strict = false;
 };
@@ -23,6 +24,8 @@ struct Checked {
   std::string summary;  ///< The main settings, one to a line.
   /// Of one rank that computes on an accelerator, if the parameters were counted.
   std::optional<MemoryReport> memory;
+  std::string traffic =
+      {};  ///< Likewise, a table of what a step sends, if there are several ranks.
 };
 
 /// Throws `ConfigError`.

@@ -6,11 +6,6 @@
 namespace tessera::config {
 namespace {
 
-int64_t element_bytes(Dtype dtype) {
-  if (dtype == Dtype::fp64) return 8;
-  return dtype == Dtype::fp32 ? 4 : 2;
-}
-
 MemoryTier resting_tier(const OffloadSettings& offload, MemoryTier compute) {
   if (offload.device == OffloadDevice::none) return compute;
   return offload.device == OffloadDevice::cpu ? MemoryTier::host : MemoryTier::nvme;
@@ -39,11 +34,16 @@ decltype(MemoryReport::use) estimate_memory(const Settings& settings, const Mode
   const ZeroSettings& zero = settings.zero;
   const PrecisionSettings& precision = settings.precision;
   const auto held = [&](int64_t elements, int sharded_from_stage) {
-    return zero.stage >= sharded_from_stage ? (elements + ranks - 1) / ranks : elements;
+    const int sharers = sharded_from_stage == 0 ? ranks : zero.shard_size.value_or(ranks);
+    return zero.stage >= sharded_from_stage ? (elements + sharers - 1) / sharers : elements;
   };
   add(MemoryKind::weights, resting_tier(zero.offload_param, compute),
       held(model.parameters - model.persistent, 3) * element_bytes(precision.weights));
   add(MemoryKind::weights, compute, model.persistent * element_bytes(precision.weights));
+  if (const std::optional<int> sharers = zero.secondary_shard_size) {
+    add(MemoryKind::weights, compute,
+        (model.parameters - model.persistent) / *sharers * element_bytes(precision.weights));
+  }
 
   const int64_t owned = held(model.trained, 1);
   const auto add_owned = [&](MemoryKind kind, MemoryTier tier, int64_t bytes, int narrowing = 1) {

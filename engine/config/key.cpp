@@ -55,7 +55,8 @@ std::string Key::expectation() const {
     case Type::flag:
       return "true or false";
     case Type::integer:
-      return choices.empty() ? "an integer" + range_text(*this) : "one of " + choices_text(*this);
+      if (!choices.empty()) return "one of " + choices_text(*this);
+      return "an integer" + range_text(*this) + (word.empty() ? "" : ", or " + brief({word}));
     case Type::number:
       return "a number" + range_text(*this);
     case Type::text:

@@ -57,6 +57,7 @@ struct Key {
   Key at_most(double value) const { return with(&Key::upper, Bound{value}); }
   Key below(double value) const { return with(&Key::upper, Bound{value, false}); }
   Key among(std::vector<Choice> values) const { return with(&Key::choices, std::move(values)); }
+  Key or_word(const char* text) const { return with(&Key::word, text); }
   Key in_any_case() const { return with(&Key::any_case, true); }
   Key also(std::vector<std::string> names) const { return with(&Key::old_names, std::move(names)); }
   Key needed() const { return with(&Key::required, true); }
@@ -98,6 +99,7 @@ struct Key {
   std::optional<Bound> lower = {};
   std::optional<Bound> upper = {};
   std::vector<Choice> choices = {};
+  std::string word = {};  ///< An integer may be this string instead.
   bool any_case = false;  ///< Of its choices or variants.
   std::vector<std::string> old_names = {};
 };

@@ -141,9 +141,15 @@ Key zero_key() {
        flag("use_multi_rank_bucket_allreduce", true).idle(),
        flag("allgather_partitions", true).idle(), flag("round_robin_gradients", false).idle(),
        flag("ignore_unused_parameters", true).idle(), flag("elastic_checkpoint", false).harmless(),
-       integer("zero_hpz_partition_size").otherwise(1).idle(),
-       integer("mics_shard_size").otherwise(-1).idle(),
-       flag("mics_hierarchical_params_gather", false).idle(),
+       integer("zero_hpz_partition_size",
+               "At stage 3, backward gathers weights from groups of so many ranks.")
+           .at_least(0)
+           .otherwise(1)
+           .tuning(),
+       integer("mics_shard_size", "The same as `tessera.shard_size`, if it is positive.")
+           .otherwise(-1)
+           .tuning(),
+       flag("mics_hierarchical_params_gather", false).harmless(),
        flag("memory_efficient_linear", true).idle(), flag("override_module_apply", true).idle(),
        flag("pipeline_loading_checkpoint", false).idle(),
        flag("log_trace_cache_warnings", false).idle(),
@@ -199,6 +205,12 @@ Key tessera_key() {
       "tessera", "tessera's own keys, which DeepSpeed ignores.",
       {integer("unit_size", "The most elements that are sharded and moved as one unit.")
            .at_least(1)
+           .tuning(),
+       integer("shard_size",
+               "Shards within groups of so many ranks, or within each machine, and replicates "
+               "across them. Unset, over all ranks.")
+           .at_least(1)
+           .or_word("node")
            .tuning(),
        patterns("units", "Patterns of modules that each form one unit.").tuning(),
        key(Type::flag, "overlap_update",

@@ -6,6 +6,7 @@
 
 #include "engine/config/algorithms.h"
 #include "engine/config/batch.h"
+#include "engine/config/shard_sizes.h"
 #include "engine/config/spellings.h"
 #include "engine/config/state_format.h"
 #include "engine/config/validate.h"
@@ -144,6 +145,7 @@ class SettingsReader {
     }
     ZeroSettings out;
     out.stage = static_cast<int>(at["stage"].integer());
+    read_shard_sizes(root_, options_, out, findings_);
     out.auto_placement = own_["placement"].text() == "auto";
     out.spare_device_memory = own_["spare_device_memory"].number();
     if (out.auto_placement) {

@@ -11,6 +11,8 @@ namespace tessera::config {
 
 struct ResolveOptions {
   int world_size = 1;
+  bool knows_ranks = true;  ///< False where `world_size` is a guess, which groups need not divide.
+  std::optional<int> ranks_per_machine = {};  ///< Unset, all are on one.
   /// `initialize` refuses an "auto" that changes the maths; `check` lets it stand.
   bool allow_auto = false;
   bool strict = false;  ///< Warnings are errors.

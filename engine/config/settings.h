@@ -16,6 +16,10 @@ namespace tessera::config {
 /// No key asks for fp64. The engine sets it for a model that has such parameters.
 enum class Dtype : uint8_t { fp32, bf16, fp16, fp64 };
 
+constexpr int element_bytes(Dtype dtype) {
+  return dtype == Dtype::fp64 ? 8 : dtype == Dtype::fp32 ? 4 : 2;
+}
+
 struct BatchSettings {
   int64_t global = 0;
   int64_t micro = 0;
@@ -69,8 +73,11 @@ struct AioSettings {
 
 struct ZeroSettings {
   int stage = 0;
-  OffloadSettings offload_optimizer;  ///< `none` at stage 0, unless placement is automatic.
-  OffloadSettings offload_param;      ///< `none` below stage 3.
+  std::optional<int> shard_size;  ///< Of a shard group, if that is fewer than all ranks.
+  bool shards_by_machine = false;
+  std::optional<int> secondary_shard_size;  ///< zero_hpz_partition_size, if that is fewer still.
+  OffloadSettings offload_optimizer;        ///< `none` at stage 0, unless placement is automatic.
+  OffloadSettings offload_param;            ///< `none` below stage 3.
   /// The two above then stand for CPU offload of all that the stage allows. The first has the
   /// folder for what the host has no room for, if there is one.
   bool auto_placement = false;

@@ -29,6 +29,7 @@ std::optional<Node> chosen_text(const Key& key, const Node& given) {
 }
 
 std::optional<Node> chosen_integer(const Key& key, const Node& given) {
+  if (!key.word.empty() && given.to_text() == key.word) return Node{key.word};
   const std::optional<int64_t> value = given.to_integer();
   if (value && !chosen_text(key, {std::to_string(*value)})) return std::nullopt;
   return within_bounds(key, value);

@@ -128,8 +128,10 @@ class Claims {
 
 }  // namespace
 
-config::ResolveOptions resolve_options(const EngineOptions& options, int world_size) {
+config::ResolveOptions resolve_options(const EngineOptions& options, int world_size,
+                                       int ranks_per_machine) {
   config::ResolveOptions resolve{.world_size = world_size,
+                                 .ranks_per_machine = ranks_per_machine,
                                  .registered_optimizers = registered_optimizers(),
                                  .registered_schedulers = registered_schedulers()};
   for (const NamedOptimizer& each : arguments_of(options)) {

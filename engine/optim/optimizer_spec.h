@@ -25,7 +25,8 @@ struct OptimizerSpec {
 };
 
 /// Tells the config's reader which names exist, and which sections give way to arguments.
-config::ResolveOptions resolve_options(const EngineOptions& options, int world_size);
+config::ResolveOptions resolve_options(const EngineOptions& options, int world_size,
+                                       int ranks_per_machine);
 
 /// The main optimizer first, if there is one. Makes every refusal that it can before anything is
 /// built, and changes nothing.

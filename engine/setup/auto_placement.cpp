@@ -133,7 +133,8 @@ void place_at_first(ShardingPlan& sharding, const config::ModelSize& size, int64
     movable += sum_of(units.back());
     size_t width = unit.shards_weights ? 0 : c10::elementSize(unit.dtype);
     if (trains(each) && !unit.shards_state) width += c10::elementSize(unit.gradient_dtype);
-    unsharded += layout.numel * static_cast<int64_t>(width);
+    unsharded += static_cast<int64_t>(layout.numel * width +
+                                      unit.secondary_shard.size() * c10::elementSize(unit.dtype));
   }
 
   const bool on_cpu = plan.device.is_cpu();

@@ -124,11 +124,27 @@ std::vector<zero::ParameterSpec> specify(const config::Settings& settings, const
   return specs;
 }
 
+zero::Partition shard_groups_of(const config::ZeroSettings& zero,
+                                const zero::HostTransport& transport) {
+  if (!zero.shards_by_machine)
+    return transport.everyone().subdivided(zero.shard_size.value_or(transport.size()));
+  const zero::Partition& machines = transport.machines();
+  for (int machine = 1; machine < machines.part_count(); ++machine) {
+    const std::span<const int> first = machines.members_of(0), other = machines.members_of(machine);
+    if (other.size() == first.size()) continue;
+    throw UsageError(c10::str("tessera.shard_size is \"node\", but the node of rank 0 has ",
+                              first.size(), " ranks and that of rank ", other[0], " has ",
+                              other.size(), "; start as many on each, or give a number"));
+  }
+  return machines;
+}
+
 zero::Plan make_plan(const config::Settings& settings, at::Device device,
                      const zero::HostTransport& transport,
                      std::span<const zero::ParameterSpec> parameters, const LogSink& log) {
   const config::ZeroSettings& zero = settings.zero;
   zero::Plan plan{.stage = zero.stage,
+                  .shard_groups = shard_groups_of(zero, transport),
                   .device = device,
                   .accumulation = settings.precision.weights == config::Dtype::fp64
                                       ? at::kFloat
@@ -145,6 +161,8 @@ zero::Plan make_plan(const config::Settings& settings, at::Device device,
       zero.auto_placement && !folder.empty()) {
     plan.spill_file = swap_file_in(folder, zero.aio);
   }
+  if (const std::optional<int> size = zero.secondary_shard_size)
+    plan.secondary_groups = plan.shard_groups.subdivided(*size);
   if (const auto dtype = settings.precision.communication) plan.communication = scalar_type(*dtype);
 
   int64_t numel = 0;
@@ -250,7 +268,7 @@ ShardingPlan plan_sharding(const config::Settings& settings, const Model& model,
   ShardingPlan sharding;
   sharding.parameters = specify(settings, model, trains, flat, log);
   sharding.plan = make_plan(settings, device, ranks.transport(), sharding.parameters, log);
-  sharding.units = zero::plan_units(sharding.parameters, sharding.plan, ranks.rank(), ranks.size());
+  sharding.units = zero::plan_units(sharding.parameters, sharding.plan);
   if (sharding.plan.shards_weights()) plan_gathering(settings.zero, sharding.units, sharding.plan);
   sharding.offload = offload_options(settings, sharding.plan);
   sharding.offload.threads = threads > 0 ? threads : default_threads(sharding.plan, ranks);

@@ -9,12 +9,24 @@
 #include "tessera/error.h"
 
 namespace tessera {
+namespace {
+
+/// What a rank says in the exchange that opens backward.
+struct BackwardStart {
+  static auto fields(auto& self) { return std::tie(self.weight, self.secondaries); }
+
+  BatchWeight weight;
+  std::vector<uint8_t> secondaries;
+};
+
+}  // namespace
 
 void Backward::run(const at::Tensor& loss, const BackwardOptions& options) {
   calls_.require_between_calls("Engine::backward");
   const BatchWeight own = accumulator_.weigh(options.weight);
   const auto settle = c10::make_scope_exit([&] {
     sharded_.reducer().settle();
+    sharded_.gatherer().use_secondaries({});
     sharded_.ranks().loss_weight = 1;
   });
   // Ranks that disagree on the window are in different calls, which is an error on all.
@@ -22,10 +34,13 @@ void Backward::run(const at::Tensor& loss, const BackwardOptions& options) {
                      : accumulator_.at_boundary() ? "backward at the end of a window"
                                                   : "backward inside a window";
   const zero::Call call{.name = name, .check = [&] { check(loss, options.weight); }};
-  const auto message = [&] { return own; };
-  const auto body = [&](const std::vector<BatchWeight>& weights) {
+  const auto message = [&] {
+    return BackwardStart{own, sharded_.gatherer().current_secondaries()};
+  };
+  const auto body = [&](const std::vector<BackwardStart>& all) {
     // Before anything can throw, since a rank that fails still serves the schedule of this call.
-    accumulator_.begin_backward(weights);
+    sharded_.gatherer().use_secondaries(zero::of_each(all, &BackwardStart::secondaries));
+    accumulator_.begin_backward(zero::of_each(all, &BackwardStart::weight));
     sharded_.ranks().loss_weight = own.factor;
     timer_.time(&monitor::PhaseTimes::autograd, [&] { run_autograd(loss, options.retain_graph); });
     sharded_.reducer().end();

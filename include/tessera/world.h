@@ -24,7 +24,7 @@ class Ranks;
 struct WorldOptions {
   /// How long a rank waits for the others, at start-up and in every collective call.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
-  /// Ranks that are all on one machine exchange host memory directly. False makes them use Gloo.
+  /// Ranks that are all on one machine exchange host memory directly. False makes them use TCP.
   bool shared_memory = true;
 };
 

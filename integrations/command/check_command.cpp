@@ -13,6 +13,7 @@ int check(const Arguments& arguments) {
   std::string count;
   std::vector<std::string> assignments;
   int ranks = 0;
+  int ranks_per_node = 0;
   bool json = false;
   config::CheckOptions request;
   Options options(
@@ -23,8 +24,10 @@ int check(const Arguments& arguments) {
   add("config", po::value(&path)->value_name("FILE"), "the config; --config may be left out");
   add("ranks", po::value(&ranks)->value_name("N"),
       "the number of ranks; by default what the batch sizes imply, or else 1");
+  add("ranks-per-node", po::value(&ranks_per_node)->value_name("N"),
+      "how many of them share a machine; by default all");
   add("params", po::value(&count)->value_name("COUNT"),
-      "estimate memory per rank for so many parameters, as in 350M or 7e9");
+      "estimate memory and traffic for so many parameters, as in 350M or 7e9");
   add("json", po::bool_switch(&json),
       "print only the resolved config, without its secrets, on standard output");
   add("strict", po::bool_switch(&request.strict), "treat warnings as errors");
@@ -36,6 +39,10 @@ int check(const Arguments& arguments) {
   if (options.given("ranks")) {
     require_range("--ranks", ranks, 1, kMaxRanks);
     request.ranks = ranks;
+  }
+  if (options.given("ranks-per-node")) {
+    require_range("--ranks-per-node", ranks_per_node, 1, kMaxRanks);
+    request.ranks_per_machine = ranks_per_node;
   }
   if (options.given("params")) request.parameters = config::parse_parameter_count(count);
   Config config = Config::from_file(path);
@@ -52,6 +59,10 @@ int check(const Arguments& arguments) {
     (json ? std::cerr : std::cout)
         << "\nMemory of one rank on a GPU, before activations, gathered weights and buffers:\n"
         << *checked.memory;
+  }
+  if (!checked.traffic.empty()) {
+    (json ? std::cerr : std::cout) << "\nMiB that the ranks of one node send in a step:\n"
+                                   << checked.traffic;
   }
   return 0;
 }

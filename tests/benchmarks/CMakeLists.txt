@@ -1,4 +1,4 @@
-set(names memory checkpoint nvme tensors overlap loss)
+set(names memory checkpoint nvme tensors overlap loss control)
 if(TARGET cuda_mock)
   list(APPEND names mock_offload)
 endif()

@@ -14,9 +14,9 @@ endif()
 # A wheel lies in <prefix>/lib/python3.N/site-packages/torch.
 find_program(LibTorch_TORCHRUN torchrun HINTS "${LibTorch_LIBRARY_DIR}/../../../../../bin")
 
-foreach(case TwoHosts TwoContainers Torchrun Mpirun MpiApplication)
+foreach(case TwoHosts TwoContainers Traffic Torchrun Mpirun MpiApplication)
   add_test(NAME clusters_${case}
-           COMMAND python3 "${CMAKE_CURRENT_SOURCE_DIR}/launchers.py"
+           COMMAND python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/launchers.py"
                    $<TARGET_FILE_DIR:tessera_command> "${LibTorch_TORCHRUN}" ${case})
   set_tests_properties(clusters_${case} PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77 PROCESSORS 2)
 endforeach()

@@ -15,6 +15,8 @@ import tempfile
 import unittest
 from pathlib import Path
 
+from nodes import ADDRESSES, Nodes, ip, predicted_bytes
+
 PROGRAMS = Path(sys.argv[1]).resolve()
 TORCHRUN = shutil.which(sys.argv[2])
 STEPS = 6
@@ -38,8 +40,8 @@ ENVIRONMENT = {
 }
 
 
-def train(output, *options, steps=STEPS):
-    words = "train --config config.json --data text --model gpt:layers=1,width=64,heads=2"
+def train(output, *options, steps=STEPS, model="gpt:layers=1,width=64,heads=2"):
+    words = f"train --config config.json --data text --model {model}"
     words += f" --seq-len 16 --steps {steps} --output {output}"
     return [str(PROGRAMS / "tessera"), *words.split(), *options]
 
@@ -111,53 +113,52 @@ def stop(process):
         process.wait()
 
 
-def ip(words):
-    return subprocess.run(["ip", *words.split()], check=True, capture_output=True, text=True).stdout
-
-
-@unittest.skipUnless(TORCHRUN, "found no torchrun")
 @unittest.skipUnless(shutil.which("ip") and shutil.which("unshare"), "needs ip and unshare")
 class Network(Case):
-    """Two network namespaces, with nothing but a cable between them."""
-
-    # Of two ranks the lower address listens, so these show a rank that has offered loopback.
-    ADDRESSES = ("192.168.0.1", "192.168.0.2")
-
     def setUp(self):
         super().setUp()
-        self.spaces = [f"tessera-{os.getpid()}-{n}" for n in range(2)]
         try:
-            for space in self.spaces:
-                ip(f"netns add {space}")
-                self.addCleanup(ip, f"netns delete {space}")
-            ip(f"-n {self.spaces[0]} link add cable type veth peer cable netns {self.spaces[1]}")
-            ip(f"netns exec {self.spaces[0]} unshare --uts --pid --fork --mount-proc true")
+            self.nodes = Nodes()
+            self.addCleanup(self.nodes.close)
+            ip(f"netns exec {self.nodes.spaces[0]} unshare --uts --pid --fork --mount-proc true")
         except subprocess.CalledProcessError as error:
             self.skipTest(f"cannot make namespaces, which takes root: {error.stderr.strip()}")
-        for space, address in zip(self.spaces, self.ADDRESSES, strict=True):
-            ip(f"-n {space} address add {address}/24 dev cable")
-            ip(f"-n {space} link set cable up")
-            ip(f"-n {space} link set lo up")
 
     def torchrun_on(self, node, names, options, program, isolation=""):
         # As Debian does, a machine resolves its own name to loopback.
         hosts = f"127.0.0.1 localhost\n127.0.1.1 {names[node]}\n"
         if names[0] != names[1]:
-            hosts += f"{self.ADDRESSES[1 - node]} {names[1 - node]}\n"
+            hosts += f"{ADDRESSES[1 - node]} {names[1 - node]}\n"
         (self.folder / f"hosts{node}").write_text(hosts)
-        enter = f"ip netns exec {self.spaces[node]} unshare --uts --mount {isolation}"
+        enter = f"ip netns exec {self.nodes.spaces[node]} unshare --uts --mount {isolation}"
         script = f'hostname {names[node]}; mount --bind hosts{node} /etc/hosts; exec "$@"'
         options = f"--nnodes 2 --no-python {options}"
         return [*enter.split(), "sh", "-ec", script, "sh", TORCHRUN, *options.split(), *program]
 
     def expect_weights_on_the_cable(self):
-        (link,) = json.loads(ip(f"-n {self.spaces[1]} -json -stats link show cable"))
-        received = link["stats64"]["rx"]["bytes"]
-        # In each step, a rank gets the other's half of the weights and its own of the gradients.
-        self.assertGreater(received, STEPS * PARAMETERS * 4)
-        print(f"node 1 has received {received} bytes")
+        # In each step, a rank sends its half of the weights and the other's of the gradients.
+        self.assertGreater(self.nodes.bytes_sent("cable"), STEPS * PARAMETERS * 4)
 
 
+class Traffic(Network):
+    def test_is_what_check_predicts(self):
+        model, parameters = "gpt:layers=4,width=128,heads=2", 128 * (256 + 16 + 2) + 4 * 198_272
+        shared = ["train_batch_size=8", "zero_optimization.stage3_max_reuse_distance=0"]
+        for setting in ("tessera.shard_size=node", "zero_optimization.zero_hpz_partition_size=2"):
+            options = [f"--set={each}" for each in (*shared, setting)]
+
+            def run_steps(steps, options=options):
+                program = train(tempfile.mkdtemp(dir=self.folder), *options, steps=steps, model=model)
+                self.run_together(*self.nodes.ranks(program))
+
+            counted = self.nodes.bytes_of_a_step(run_steps)
+            config = self.folder / "config.json"
+            predicted = predicted_bytes(PROGRAMS / "tessera", config, parameters, *options)
+            for own, expected in zip(counted, predicted, strict=True):
+                self.assertAlmostEqual(own / expected, 1, delta=0.1, msg=setting)
+
+
+@unittest.skipUnless(TORCHRUN, "found no torchrun")
 class TwoHosts(Network):
     def test_train_over_tcp_though_rank_0_finds_its_own_name_on_loopback(self):
         names = ("node0", "node1")
@@ -169,11 +170,12 @@ class TwoHosts(Network):
         self.expect_losses_of_one_process("run")
 
 
+@unittest.skipUnless(TORCHRUN, "found no torchrun")
 class TwoContainers(Network):
     def test_with_one_host_name_train_over_tcp_and_survive_a_restart_of_one(self):
         def container(n):
-            options = f"--rdzv-backend c10d --rdzv-endpoint {self.ADDRESSES[0]}:29400 --rdzv-id job"
-            options += f" --rdzv-conf is_host={1 - n} --local-addr {self.ADDRESSES[n]}"
+            options = f"--rdzv-backend c10d --rdzv-endpoint {ADDRESSES[0]}:29400 --rdzv-id job"
+            options += f" --rdzv-conf is_host={1 - n} --local-addr {ADDRESSES[n]}"
             options += " --max-restarts 1"
             program = in_two_halves(FAIL_ON_RANK_0)
             isolation = "--pid --kill-child --mount-proc"

@@ -1,4 +1,4 @@
-// What the transport promises, over shared memory and over Gloo.
+// What the transport promises, over shared memory and over TCP.
 
 #include <gmock/gmock.h>
 #include <torch/torch.h>
@@ -72,7 +72,7 @@ const Scenario kEndlessPatience("endless_patience", [](const std::string& link) 
 });
 
 TEST(ATimeOut, MayBeTheLongestDurationButNotZero) {
-  for (const char* link : {"rings", "gloo"}) expect_success(kEndlessPatience, {.argument = link});
+  for (const char* link : {"rings", "tcp"}) expect_success(kEndlessPatience, {.argument = link});
 }
 
 const Scenario kThreads("threads", [](const std::string& /*argument*/) {

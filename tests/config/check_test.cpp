@@ -53,6 +53,38 @@ TEST(Check, PrintsASummaryAndKeepsRemarksApart) {
                                  HasSubstr("left \"auto\": optimizer.params.lr\n")));
 }
 
+TEST(Check, PrintsWhatANodeSends) {
+  const auto sent = [](const std::string& setting) {
+    return run_check(
+               "train_batch_size: 64, gradient_accumulation_steps: 4, zero_optimization: {stage: "
+               "3}",
+               {"--params=1048576", "--ranks=16", "--ranks-per-node=8", "--set=" + setting})
+        .out;
+  };
+  // Twelve gathers and reductions of 4 MiB, of which a ring sends 15/16 on each link.
+  EXPECT_THAT(sent("tessera.shard_size=16"), ContainsRegex("GPUs +315.0 +45.0\nCPUs +336.0 +24.0"));
+  EXPECT_THAT(sent("tessera.shard_size=node"),
+              AllOf(HasSubstr("within groups of 8 ranks"),
+                    ContainsRegex("GPUs +336.0 +4.0\nCPUs +336.0 +4.0")));
+  EXPECT_THAT(sent("zero_optimization.zero_hpz_partition_size=8"),
+              ContainsRegex("CPUs +336.0 +16.0"));
+}
+
+TEST(Check, JudgesASizeOfGroupsOnlyWhereItKnowsTheRanks) {
+  const std::string config =
+      "train_batch_size: 'auto', zero_optimization: {stage: 3, mics_shard_size: 8}";
+  EXPECT_EQ(run_check(config).thrown, "");
+  EXPECT_THAT(run_check(config, {"--ranks=12"}).thrown,
+              HasSubstr("8 does not divide the 12 ranks; choose from 1, 2, 3, 4, 6, 12"));
+  EXPECT_THAT(
+      run_check(config, {"--ranks=16", "--set=zero_optimization.zero_hpz_partition_size=3"}).thrown,
+      HasSubstr("3 does not divide the 8 ranks of a shard group"));
+  EXPECT_THAT(run_check(config, {"--ranks=16", "--set=tessera.shard_size=4"}).thrown,
+              HasSubstr("differs from tessera.shard_size"));
+  EXPECT_THAT(run_check(config, {"--ranks=16", "--ranks-per-node=3"}).thrown,
+              HasSubstr("does not divide the 16 ranks"));
+}
+
 TEST(Check, DoesNotPassOffADefaultAsTheValueOfAnAuto) {
   EXPECT_THAT(run_check("train_batch_size: 'auto', fp16: {enabled: 'auto'}, optimizer: 'auto'").out,
               AllOf(HasSubstr("batch      auto (micro-batch auto,"), HasSubstr("precision  auto"),

@@ -46,6 +46,18 @@ TEST(Estimate, KnowsCompactStateByOurKeysAndByDeepSpeeds) {
               ElementsAre(32, 32, 0, 128));
 }
 
+TEST(Estimate, ShardsWithinGroupsAndCountsSecondaryShards) {
+  const auto with = [](const std::string& key) {
+    const std::string keys = "zero_optimization: {stage: 3, " + key + "}";
+    const MemoryReport report{
+        .use = estimate_memory(resolved(keys, {.world_size = 4}).settings, 4, 4)};
+    return std::vector{report.of(MemoryKind::weights).bytes,
+                       report.of(MemoryKind::optimizer_state).bytes};
+  };
+  EXPECT_THAT(with("mics_shard_size: 2"), ElementsAre(8, 16));
+  EXPECT_THAT(with("zero_hpz_partition_size: 2"), ElementsAre(4 + 8, 8));
+}
+
 TEST(Estimate, RoundsAShardUp) {
   EXPECT_THAT(bytes_on(MemoryTier::device, "zero_optimization: {stage: 3}", 5),
               ElementsAre(8, 8, 0, 16));

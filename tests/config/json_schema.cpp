@@ -83,6 +83,7 @@ std::vector<Schema> shapes(const Key& key) {
     case Type::flag:
       return {of_type("boolean")};
     case Type::integer:
+      if (!key.word.empty()) return {integer_schema(key), words_schema({key.word}, false)};
       return {integer_schema(key)};
     case Type::number:
       return {bounded("number", key)};

@@ -9,6 +9,7 @@ tessera_rank_test(training_test RANKS 1 2 3 PCH torch SOURCES training/*.cpp
 tessera_rank_test(ownership_test RANKS 1 2 3 PCH torch SOURCES ownership/*.cpp LINK engine_harness)
 tessera_rank_test(stage3_test RANKS 1 2 3 PCH torch SOURCES stage3/*.cpp
                   LINK engine_harness tessera_files nlohmann_json::nlohmann_json)
+tessera_rank_test(hybrid_test RANKS 4 6 PCH torch SOURCES hybrid/*.cpp LINK engine_harness)
 tessera_test(failure_test PCH torch SOURCES failure/*.cpp LINK engine_harness tessera_launch)
 
 tessera_rank_test(checkpoint_test RANKS 1 2 3 PCH torch SOURCES checkpoint/*.cpp
@@ -26,6 +27,7 @@ tessera_rank_test(reporting_test RANKS 1 2 PCH torch SOURCES reporting/*.cpp
 add_test(NAME c10d_training_test COMMAND training_test --ranks 3
          --gtest_filter=Parity.*:World.*:Disagreement.With*-*Simulated*:*AnyBucket*)
 add_test(NAME c10d_stage3_test COMMAND stage3_test --ranks 2 --gtest_filter=SyncBatchNorm.*)
+add_test(NAME c10d_hybrid_test COMMAND hybrid_test --ranks 4 --gtest_filter=*AnySize:SecondaryShards.Match*)
 add_test(NAME c10d_property_test COMMAND property_test --gtest_filter=*EndAsPlain*)
-set_tests_properties(c10d_training_test c10d_stage3_test c10d_property_test
+set_tests_properties(c10d_training_test c10d_stage3_test c10d_hybrid_test c10d_property_test
                      PROPERTIES ENVIRONMENT TESSERA_CPU_BACKEND=gloo TIMEOUT 900 PROCESSORS 2)

@@ -290,7 +290,7 @@ TEST_F(TransferOrder, AnOverlappedUpdateFollowsTheDevicesOwnWork) {
   zero::Shards shards(ranks, plan, context);
   zero::Updater updater(shards);
   ranks.order().call({.name = "fill"}, [&] {
-    shards.fill(specs, zero::plan_units(specs, plan, 0, 1),
+    shards.fill(specs, zero::plan_units(specs, plan),
                 [](const zero::Parameter& each) { return each.tensor; });
   });
   context.drain();
@@ -311,7 +311,7 @@ TEST_F(TransferOrder, TheFirstWeightsAreWrittenWhenTheShardsAreFilled) {
   zero::Shards shards(ranks, plan, context);
   slow(Lane::writes) = true;
   ranks.order().call({.name = "fill"}, [&] {
-    shards.fill(specs, zero::plan_units(specs, plan, 0, 1),
+    shards.fill(specs, zero::plan_units(specs, plan),
                 [](const zero::Parameter& each) { return each.tensor; });
   });
   EXPECT_EQ(reported, 1);

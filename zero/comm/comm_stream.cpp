@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <cstdlib>
 #include <optional>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <utility>
 
 #include "tessera/error.h"
-#include "zero/comm/backends/c10d_group.h"
-#include "zero/comm/backends/gloo_link.h"
+#include "zero/comm/backends/gloo_backend.h"
 #include "zero/comm/backends/host_group.h"
 #include "zero/comm/backends/nccl_backend.h"
 #include "zero/comm/launch_order.h"
@@ -17,8 +15,7 @@
 namespace tessera::zero {
 namespace {
 
-/// Collective. Gloo's collectives are slower than the transport's exchanges, but they let CPUs test
-/// the code that drives NCCL.
+/// Collective.
 bool wants_gloo_collectives(HostTransport& transport, int tag) {
   const char* variable = std::getenv("TESSERA_CPU_BACKEND");
   const std::string own = variable != nullptr ? variable : "";
@@ -33,12 +30,9 @@ bool wants_gloo_collectives(HostTransport& transport, int tag) {
 /// Collective. Null where the transport serves the device.
 std::unique_ptr<Group> connect_library(HostTransport& transport, at::Device device, int tag) {
   if (transport.size() == 1) return nullptr;
-  if (device.is_cuda()) {
-    BackgroundLaunch::await_others(nullptr);
-    return connect_nccl(transport, device, tag);
-  }
+  if (device.is_cuda()) return connect_nccl(transport, device, tag);
   if (!device.is_cpu() || !wants_gloo_collectives(transport, tag)) return nullptr;
-  return std::make_unique<C10dGroup>(transport.gloo().backend(), transport, tag);
+  return connect_gloo(transport, tag);
 }
 
 }  // namespace
@@ -52,6 +46,10 @@ CommStream::CommStream(HostTransport& transport, at::Device device, int tag)
       // The other ranks wait for what runs here.
       stream_(device, offload::Stream::Issue::from_thread, offload::Stream::Priority::urgent) {
   if (!has_library_) group_ = std::make_unique<HostGroup>(transport, tag);
+}
+
+void CommStream::connect(const Partition& partition) {
+  if (has_library_) group_->part(partition);
 }
 
 void CommStream::close() noexcept {
@@ -114,7 +112,7 @@ offload::Event CommStream::run_staged(Rounds rounds) {
       progress.tensors.assign(sends.begin(), sends.end());
       progress.tensors.insert(progress.tensors.end(), receives.begin(), receives.end());
     };
-    HostGroup deferring(transport_.rank(), transport_.size(), start);
+    HostGroup deferring(transport_.machines(), start);
     return guarded([&] {
       while (!progress.transfer || transport_.advance(tag_, *progress.transfer, patience)) {
         progress.transfer.reset();

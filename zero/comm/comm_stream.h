@@ -27,6 +27,9 @@ class CommStream {
   /// Whether its collectives are kernels, which all ranks must launch in one order.
   bool launches_kernels() const { return has_library_ && device_.is_cuda(); }
 
+  /// For `CollectiveOrder::run_collectives`, before any work asks its group for such a part.
+  void connect(const Partition& partition);
+
   /// Queues `work` after what the caller has issued for the device. Work that throws leaves the
   /// ranks out of step, so it aborts the transport.
   offload::Event run(std::function<void(Group&)> work, std::vector<offload::Event> after = {});

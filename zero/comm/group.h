@@ -5,6 +5,7 @@
 #include <span>
 
 #include "tessera/world.h"
+#include "zero/comm/partition.h"
 
 namespace tessera::zero {
 
@@ -25,6 +26,10 @@ class Group {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+
+  /// The group of this rank's part of all the world's ranks. The first call for a partition may be
+  /// collective, and is for the caller's thread inside `CollectiveOrder::run_collectives`.
+  virtual Group& part(const Partition& partition) = 0;
 
   /// Fills each other rank's shard of `tensor` with that rank's values.
   virtual void all_gather(const at::Tensor& tensor) = 0;

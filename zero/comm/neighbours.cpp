@@ -2,7 +2,9 @@
 
 #include <sched.h>
 
+#include <cstdlib>
 #include <cstring>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -12,24 +14,25 @@
 namespace tessera::zero {
 
 Neighbours find_neighbours(int rank, const Share& share) {
-  const std::string own_machine = machine_identity();
+  const char* named = std::getenv("TESSERA_MACHINE");
+  const std::string own_machine = named != nullptr && *named != '\0' ? named : machine_identity();
   cpu_set_t own_cores;
   if (sched_getaffinity(0, sizeof(own_cores), &own_cores) != 0) {
     std::memset(&own_cores, 0xff, sizeof(own_cores));
   }
   const std::vector<std::string> all = share(pack(own_machine, own_cores));
-  Neighbours found{.count = 0, .sharers_of_cores = 0};
-  for (int peer = 0; peer < std::ssize(all); ++peer) {
+  std::map<std::string, int> numbers;
+  std::vector<int> machines;
+  int sharers_of_cores = 0;
+  for (const std::string& each : all) {
     std::string machine;
     cpu_set_t cores;
-    unpack(all[peer], machine, cores);
-    if (machine != own_machine) continue;
-    ++found.count;
-    if (peer < rank) ++found.place;
+    unpack(each, machine, cores);
+    machines.push_back(numbers.try_emplace(machine, numbers.size()).first->second);
     CPU_AND(&cores, &cores, &own_cores);
-    if (CPU_COUNT(&cores) > 0) ++found.sharers_of_cores;
+    if (machine == own_machine && CPU_COUNT(&cores) > 0) ++sharers_of_cores;
   }
-  return found;
+  return {{machines, rank}, sharers_of_cores};
 }
 
 }  // namespace tessera::zero

@@ -1,14 +1,14 @@
 #pragma once
 
 #include "zero/comm/backends/link.h"
+#include "zero/comm/partition.h"
 
 namespace tessera::zero {
 
-/// The ranks on this rank's machine. The counts include itself.
 struct Neighbours {
-  int count = 1;
-  int place = 0;  ///< This rank's, among them.
-  /// Those that may run on this rank's cores: fewer than `count` if a launcher binds them.
+  Partition machines;
+  /// The ranks of this machine that may run on this rank's cores, itself among them. They are fewer
+  /// than all if a launcher binds them.
   int sharers_of_cores = 1;
 };
 

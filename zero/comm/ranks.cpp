@@ -22,7 +22,7 @@ Ranks::Ranks(const Rendezvous& rendezvous, std::optional<int> local_rank)
             for (const auto& stream : streams_) stream->finish();
           },
           [this] { hand_over(); }),
-      local_rank_(local_rank.value_or(transport_.neighbours().place)) {}
+      local_rank_(local_rank.value_or(transport_.machines().place())) {}
 
 std::optional<size_t> Ranks::stream_number(at::Device device) const {
   for (size_t number = 0; number < streams_.size(); ++number) {

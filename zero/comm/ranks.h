@@ -24,7 +24,7 @@ class Ranks {
   int rank() const { return transport_.rank(); }
   int size() const { return transport_.size(); }
   int local_rank() const { return local_rank_; }
-  int local_size() const { return transport_.neighbours().count; }
+  int local_size() const { return transport_.machines().size(); }
   int sharers_of_cores() const { return transport_.neighbours().sharers_of_cores; }
   HostTransport& transport() { return transport_; }
   CollectiveOrder& order() { return order_; }

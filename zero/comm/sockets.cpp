@@ -2,8 +2,11 @@
 
 #include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -68,7 +71,69 @@ sigset_t sigpipe_alone() {
   return set;
 }
 
+/// Such as too many open files, which is no fault of the other rank's.
+[[noreturn]] void fail_socket(const std::string& action) {
+  throw Error(c10::str("cannot ", action, " (", std::strerror(errno), ")",
+                       errno == EMFILE ? "; raise `ulimit -n`" : ""));
+}
+
+Socket without_delay(Socket socket) {
+  const int on = 1;
+  setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  return socket;
+}
+
+Socket socket_for(const Address& address) {
+  Socket made(socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!made) fail_socket("open a socket");
+  return without_delay(std::move(made));
+}
+
 }  // namespace
+
+Socket::~Socket() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+Socket Socket::listening_at(const std::string& address) {
+  Address own = look_up(address, 0);
+  Socket made = socket_for(own);
+  if (bind(made.get(), own.get(), own.length) != 0 || listen(made.get(), SOMAXCONN) != 0) {
+    fail_socket("listen on " + address);
+  }
+  return made;
+}
+
+Socket Socket::connected_to(const std::string& address, int port,
+                            std::chrono::milliseconds timeout) {
+  Address target = look_up(address, port);
+  Socket made = socket_for(target);
+  if (connect(made.get(), target.get(), target.length) != 0 && errno != EINPROGRESS) return {};
+  pollfd ready{made.get(), POLLOUT, 0};
+  TEMP_FAILURE_RETRY(poll(&ready, 1, static_cast<int>(timeout.count())));
+  return ready.revents == POLLOUT ? std::move(made) : Socket();
+}
+
+int Socket::port() const { return bound_to(descriptor_).text().second; }
+
+Socket Socket::accept() const {
+  Socket call(accept4(descriptor_, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  if (!call && (errno == EMFILE || errno == ENFILE))
+    fail_socket("accept another rank's connection");
+  return call ? without_delay(std::move(call)) : Socket();
+}
+
+bool Socket::send_at_once(const void* data, size_t bytes) const {
+  return *this && std::cmp_equal(send(descriptor_, data, bytes, MSG_NOSIGNAL), bytes);
+}
+
+bool Socket::receive_at_once(void* data, size_t bytes) {
+  const ssize_t ready = recv(descriptor_, data, bytes, MSG_PEEK);
+  if (std::cmp_equal(ready, bytes)) return recv(descriptor_, data, bytes, 0) == ready;
+  // Ranks send so few bytes in one piece, so a part of them is from a stranger.
+  if (ready >= 0 || (errno != EAGAIN && errno != EINTR)) *this = Socket();
+  return false;
+}
 
 Door::Door(const std::string& host, int port) : host_(host), port_(port) {
   Address address = look_up(host, port);
@@ -114,6 +179,25 @@ std::string address_facing(const std::string& host) {
 }
 
 std::string address_of(const std::string& host) { return look_up(host, 0).text().first; }
+
+std::string address_of_interface(const std::string& name) {
+  ifaddrs* all = nullptr;
+  if (getifaddrs(&all) != 0) fail_socket("list the network interfaces");
+  const auto free_all = c10::make_scope_exit([all] { freeifaddrs(all); });
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* each = all; each != nullptr; each = each->ifa_next) {
+      if (each->ifa_name != name || each->ifa_addr == nullptr ||
+          each->ifa_addr->sa_family != family)
+        continue;
+      Address address;
+      address.length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+      std::memcpy(&address.storage, each->ifa_addr, address.length);
+      return address.text().first;
+    }
+  }
+  throw UsageError("GLOO_SOCKET_IFNAME names \"" + name +
+                   "\", which is no network interface with an address; correct it, or unset it");
+}
 
 bool is_loopback(const std::string& host) {
   return host == "localhost" || host == "::1" || host.starts_with("127.");

@@ -146,6 +146,20 @@ class Collectives(MockTest):
         self.assert_sound(outcomes)
         self.assertEqual(len([name for name in outcomes[0].reports[-1] if "link." in name]), 5 + 1)
 
+    def test_groups_have_communicators_of_their_own(self):
+        flags = ("--steps", 3, "--accumulation-steps", 2, "--set", "bf16.enabled=true")
+        flags += ("--set", "zero_optimization.stage=3")
+        flags += ("--set", "zero_optimization.stage3_param_persistence_threshold=0")
+        for setting, communicators in [
+            ("tessera.shard_size=2", 3),
+            ("zero_optimization.zero_hpz_partition_size=2", 2),
+        ]:
+            outcomes = self.run_ranks(train(self.new_folder(), *flags, "--set", setting), 4)
+            for rank, outcome in enumerate(outcomes):
+                self.assertEqual(outcome.status, 0, outcome.errors)
+                self.assert_within_the_rules(outcome, rank)
+                self.assertEqual(outcome.reports[-1]["nccl_init"], communicators)
+
 
 class Programs(MockTest):
     def test_a_logged_step_of_train_waits_once_and_copies_nothing_pageable(self):

@@ -140,7 +140,7 @@ class Doomed {
   at::Tensor loss_;
 };
 
-/// The parameter tells whether the ranks use shared memory, or else Gloo.
+/// The parameter tells whether the ranks use shared memory, or else TCP.
 class ARank : public ::testing::TestWithParam<bool> {
  protected:
   /// Ranks that have connected. Their time-out is longer than `Forks` lets them live.
@@ -261,7 +261,7 @@ TEST_P(ARank, WhoseSwapDiskFillsUpInAnUpdateEndsTheOthers) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Over, ARank, ::testing::Bool(),
-                         [](const auto& shares) { return shares.param ? "SharedMemory" : "Gloo"; });
+                         [](const auto& shares) { return shares.param ? "SharedMemory" : "Tcp"; });
 
 }  // namespace
 }  // namespace tessera::testing

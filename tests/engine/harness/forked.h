@@ -28,9 +28,12 @@ class Forks {
   /// How a rank ends when it loses another.
   static constexpr int kLostAPeer = 3;
 
-  Forks(int ranks, const std::function<void(const World&)>& body,
-        const WorldOptions& options = {}) {
+  /// Ranks take themselves to be on those `machines`, if any are given.
+  Forks(int ranks, const std::function<void(const World&)>& body, const WorldOptions& options = {},
+        const std::vector<int>& machines = {}) {
     start(ranks, [&](int rank) {
+      if (!machines.empty())
+        setenv("TESSERA_MACHINE", std::to_string(machines.at(rank)).c_str(), 1);
       const auto from_first = [&](void* data, size_t size) { broadcast(rank, data, size); };
       body(World::from_broadcast(rank, ranks, from_first, options));
     });

@@ -95,6 +95,41 @@ void draw_compact_state(Dice& dice, Draw& draw) {
   }
 }
 
+void spread_over_more_ranks(Dice& dice, Draw& draw) {
+  draw.before.ranks = dice.of({4, 6});
+  draw.after.ranks = dice.of({draw.before.ranks, draw.before.ranks, draw.after.ranks});
+  draw.slots = std::lcm(draw.before.ranks, draw.after.ranks);
+  if (draw.slots <= 6) draw.slots *= dice.between(1, 2);
+  for (Leg* leg : {&draw.before, &draw.after}) leg->mode.accumulation = draw.slots / leg->ranks;
+  draw.saves_at_micro_step =
+      draw.before.ranks == draw.after.ranks ? dice.between(0, draw.after.mode.accumulation - 1) : 0;
+}
+
+int draw_divisor(Dice& dice, int number) {
+  while (true) {
+    if (const int divisor = dice.between(1, number); number % divisor == 0) return divisor;
+  }
+}
+
+void draw_groups(Dice& dice, Leg& leg) {
+  const int machines = dice.one_in(2) ? dice.between(1, leg.ranks) : 1;
+  const bool in_turns = dice.one_in(3);
+  for (int rank = 0; machines > 1 && rank < leg.ranks; ++rank) {
+    leg.machines.push_back(in_turns ? rank % machines : rank * machines / leg.ranks);
+  }
+  int size = leg.ranks;
+  if (leg.ranks % machines == 0 && dice.one_in(4)) {
+    size /= machines;
+    leg.settings.emplace_back("tessera.shard_size=node");
+  } else if (!dice.one_in(3)) {
+    size = draw_divisor(dice, leg.ranks);
+    leg.settings.push_back(
+        c10::str(dice.of({"tessera.shard_size=", "zero_optimization.mics_shard_size="}), size));
+  }
+  leg.settings.push_back(
+      c10::str("zero_optimization.zero_hpz_partition_size=", draw_divisor(dice, size)));
+}
+
 template <class Enum>
 const char* name_of(Enum value, std::initializer_list<const char*> names) {
   return std::data(names)[static_cast<size_t>(value)];
@@ -165,6 +200,8 @@ Draw::Draw(uint64_t from_seed) : seed(from_seed) {
     dtype = before.mode.dtype = after.mode.dtype = at::kDouble;
   if (dice.one_in(2)) closure_step = dice.between(0, 3);
   draw_compact_state(dice, *this);
+  if (dice.one_in(3)) spread_over_more_ranks(dice, *this);
+  for (Leg* leg : {&before, &after}) draw_groups(dice, *leg);
 }
 
 std::string Draw::describe() const {
@@ -194,9 +231,10 @@ std::string Draw::describe() const {
   out << ", saved " << (saves_asynchronously ? "asynchronously " : "") << "after " << saves_at_step
       << " steps and " << saves_at_micro_step << " micro-steps";
   for (const Leg* leg : {&before, &after}) {
-    out << "\n  " << leg->ranks << " ranks" << (leg->shared_memory ? ", " : " over Gloo, ")
+    out << "\n  " << leg->ranks << " ranks" << (leg->shared_memory ? ", " : " over TCP, ")
         << leg->mode.name();
     for (const std::string& setting : leg->settings) out << ' ' << setting;
+    if (!leg->machines.empty()) out << ", on the machines " << c10::Join(" ", leg->machines);
     if (leg->room) out << ", room for " << *leg->room << " bytes";
     if (leg->slow_update) out << ", a slow update";
   }

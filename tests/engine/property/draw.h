@@ -40,7 +40,8 @@ struct Leg {
   std::vector<std::string> settings = {};
   /// Under automatic placement: about the bytes of a simulated device that the model may take.
   std::optional<int> room = {};
-  bool slow_update = false;  ///< On the last rank.
+  bool slow_update = false;        ///< On the last rank.
+  std::vector<int> machines = {};  ///< Of each rank. Empty if all are on one.
 };
 
 struct Draw {

@@ -193,7 +193,7 @@ bool run_leg(const Draw& draw, const Leg& leg, int first_seed,
     Engine engine = drawn_engine(draw, placed, model, world);
     body(engine, *model);
   };
-  const Forks ranks(leg.ranks, run_rank, {.shared_memory = leg.shared_memory});
+  const Forks ranks(leg.ranks, run_rank, {.shared_memory = leg.shared_memory}, leg.machines);
   const std::vector<int> statuses = ranks.wait();
   if (std::ranges::count(statuses, 0) == leg.ranks) return true;
   std::printf("the ranks ended with %s\n", ::testing::PrintToString(statuses).c_str());

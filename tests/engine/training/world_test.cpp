@@ -68,7 +68,7 @@ TEST(World, SurvivesATensorThatItCannotReadAndReducesOneFromInference) {
   EXPECT_EQ(loss.item<int>(), world_size());
 }
 
-TEST(World, FromABroadcastTrainsOverGlooBesideTheFirst) {
+TEST(World, FromABroadcastTrainsOverTcpBesideTheFirst) {
   const World first = World::from_environment();
   const auto broadcast = [&](void* data, size_t bytes) {
     first.broadcast(at::from_blob(data, {static_cast<int64_t>(bytes)}, at::kByte));

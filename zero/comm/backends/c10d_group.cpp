@@ -30,13 +30,27 @@ at::ScalarType reduction_dtype(at::ScalarType dtype) {
 
 }  // namespace
 
-C10dGroup::C10dGroup(c10::intrusive_ptr<c10d::Backend> backend, HostTransport& transport, int tag)
+C10dGroup::C10dGroup(c10::intrusive_ptr<c10d::Backend> backend, HostTransport& transport, int tag,
+                     Connect connect)
     : Group(backend->getRank(), backend->getSize()),
       backend_(std::move(backend)),
       transport_(transport),
-      tag_(tag) {}
+      tag_(tag),
+      connect_(std::move(connect)) {}
 
 C10dGroup::~C10dGroup() = default;
+
+Group& C10dGroup::part(const Partition& partition) {
+  if (partition.part_count() == 1) return *this;
+  if (partition.size() == 1) return group_of_one_;
+  std::unique_lock lock(mutex_);
+  if (const auto found = parts_.find(partition.parts()); found != parts_.end())
+    return *found->second;
+  lock.unlock();  // Connecting waits for work in the background, which may need another part.
+  auto part = std::make_unique<C10dGroup>(connect_(partition), transport_, tag_);
+  lock.lock();
+  return *(parts_[partition.parts()] = std::move(part));
+}
 
 template <class Options>
 Options C10dGroup::with_timeout() const {
@@ -50,7 +64,7 @@ void C10dGroup::guarded(const char* collective, const std::function<void()>& wor
     work();
   } catch (const std::exception& error) {
     const std::string_view cause = error.what();
-    transport_.abort(c10::str("rank ", rank(), " failed in ", collective, " over ",
+    transport_.abort(c10::str("rank ", transport_.rank(), " failed in ", collective, " over ",
                               backend_->getBackendName(), "; see the others' output (",
                               cause.substr(0, cause.find('\n')), ")"));
     // If an earlier failure has ended the library, that is the better reason.
@@ -135,6 +149,9 @@ void C10dGroup::send_receive(PerRank sends, PerRank receives) {
   });
 }
 
-void C10dGroup::close() noexcept { backend_->shutdown(); }
+void C10dGroup::close() noexcept {
+  for (const auto& [partition, part] : parts_) part->close();
+  backend_->shutdown();
+}
 
 }  // namespace tessera::zero

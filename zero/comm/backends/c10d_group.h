@@ -2,8 +2,12 @@
 
 #include <c10/util/intrusive_ptr.h>
 
-#include "zero/comm/backends/host_transport.h"
-#include "zero/comm/group.h"
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "zero/comm/backends/host_group.h"
 
 namespace c10d {
 class Backend;
@@ -15,10 +19,15 @@ namespace tessera::zero {
 /// failure aborts `transport`, and is thrown as a `PeerError`.
 class C10dGroup final : public Group {
  public:
-  /// Sends and receives go under `tag`.
-  C10dGroup(c10::intrusive_ptr<c10d::Backend> backend, HostTransport& transport, int tag);
+  /// Collective. Connects each part of the ranks among itself.
+  using Connect = std::function<c10::intrusive_ptr<c10d::Backend>(const Partition&)>;
+
+  /// Sends and receives go under `tag`. Only the group of all ranks has `connect`.
+  C10dGroup(c10::intrusive_ptr<c10d::Backend> backend, HostTransport& transport, int tag,
+            Connect connect = {});
   ~C10dGroup() override;
 
+  Group& part(const Partition& partition) override;
   void all_gather(const at::Tensor& tensor) override;
   void reduce_scatter(const at::Tensor& tensor) override;
   void all_reduce(const at::Tensor& tensor, ReduceOp op) override;
@@ -35,6 +44,11 @@ class C10dGroup final : public Group {
   c10::intrusive_ptr<c10d::Backend> backend_;
   HostTransport& transport_;
   int tag_;
+  Connect connect_;
+  std::mutex mutex_;
+  std::map<std::vector<int>, std::unique_ptr<C10dGroup>> parts_;
+  Partition alone_;
+  HostGroup group_of_one_{alone_, [](PerRank /*sends*/, PerRank /*receives*/) {}};
 };
 
 }  // namespace tessera::zero

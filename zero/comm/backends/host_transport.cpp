@@ -1,6 +1,5 @@
 #include "zero/comm/backends/host_transport.h"
 
-#include <ATen/ops/from_blob.h>
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
@@ -10,21 +9,15 @@
 
 #include "offload/host/limits.h"
 #include "tessera/error.h"
-#include "zero/comm/backends/gloo_link.h"
 #include "zero/comm/message.h"
 
 namespace tessera::zero {
 namespace {
 
-/// A message up to this size, with its length, is shared in one exchange.
-constexpr size_t kHeadBytes = 4096;
+/// A message up to this size, with its length, travels in one piece.
+constexpr size_t kHeadBytes = 512;
 /// c10d hands a time-out to poll() as an int, and adds it to clocks that count nanoseconds.
 constexpr std::chrono::milliseconds kLongestTimeout(std::numeric_limits<int>::max());
-
-at::Tensor bytes_from(std::string& text, size_t first) {
-  if (first >= text.size()) return {};
-  return at::from_blob(text.data() + first, {static_cast<int64_t>(text.size() - first)}, at::kByte);
-}
 
 std::string first_line(const std::exception& error) {
   const std::string text = error.what();
@@ -42,7 +35,8 @@ HostTransport::HostTransport(const Rendezvous& rendezvous)
   try {
     const Meeting meeting = meet(settled);
     store_ = meeting.store;
-    gloo_ = std::make_unique<GlooLink>(meeting, settled);
+    tcp_ = std::make_unique<TcpLinks>(meeting, settled);
+    watch_ = std::make_unique<RankWatch>(*tcp_, rank_, size_);
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
@@ -79,23 +73,35 @@ void HostTransport::require_connection() {
 
 void HostTransport::exchange(int tag, PerRank sends, PerRank receives) {
   if (size_ == 1) return;
-  if (shares_memory(tag)) {
-    Transfer transfer = prepare(sends, receives);
-    advance(tag, transfer, offload::Patience::until_done);
-    return;
-  }
+  Transfer transfer = prepare(sends, receives);
+  complete(tag, transfer, 0);
+}
+
+void HostTransport::complete(int tag, Transfer& transfer, int64_t number) {
   require_connection();
+  bool has_napped = false;
+  const OnNap on_nap = [&](int awaited) {
+    if (const std::optional<Blame> blame = watch_->heard(number)) fail(*blame);
+    watch_->note_wait(tag, awaited);
+    has_napped = true;
+  };
   try {
-    gloo_->exchange(tag, sends, receives, timeout_);
+    if (shares_memory(tag)) {
+      rings_->exchange(tag, transfer.sends, transfer.receives, timeout_, on_nap);
+    } else {
+      tcp_->exchange(tag, transfer.sends, transfer.receives, timeout_, on_nap,
+                     [this](int rank) { return watch_->is_there(rank); });
+    }
   } catch (const LinkFailure& failure) {
-    fail(failure);
+    fail(watch_->investigate(failure));
   }
+  if (has_napped) watch_->end_wait(tag);
 }
 
 HostTransport::Transfer HostTransport::prepare(PerRank sends, PerRank receives) const {
   const auto buffers_of = [this](PerRank tensors) {
     std::vector<std::span<std::byte>> buffers(size_);
-    for (int peer = 0; peer < size_; ++peer) {
+    for (int peer = 0; peer < std::ssize(tensors); ++peer) {
       if (peer == rank_ || !tensors[peer].defined()) continue;
       buffers[peer] = {static_cast<std::byte*>(tensors[peer].data_ptr()), tensors[peer].nbytes()};
     }
@@ -109,34 +115,54 @@ bool HostTransport::advance(int tag, Transfer& transfer, offload::Patience patie
   if (patience == offload::Patience::none) {
     return rings_->advance(tag, transfer.sends, transfer.receives);
   }
-  try {
-    rings_->exchange(tag, transfer.sends, transfer.receives, timeout_);
-  } catch (const LinkFailure& failure) {
-    fail(failure);
-  }
+  complete(tag, transfer, 0);
   return true;
 }
 
-std::vector<std::string> HostTransport::share(const std::string& message, int tag) {
-  if (size_ == 1) return {message};
-  std::vector<std::string> all(size_, std::string(kHeadBytes, '\0'));
-  all[rank_] = pack(message.size()) + message;
-  all[rank_].resize(std::max(kHeadBytes, all[rank_].size()));
-  std::vector<at::Tensor> sends(size_, bytes_from(all[rank_], 0).narrow(0, 0, kHeadBytes));
-  std::vector<at::Tensor> receives(size_);
-  for (int peer = 0; peer < size_; ++peer) receives[peer] = bytes_from(all[peer], 0);
-  exchange(tag, sends, receives);
+std::string HostTransport::swap_messages(int tag, const std::string& message, int to, int from,
+                                         int64_t number) {
+  std::string sent = pack(message);
+  sent.resize(std::max(kHeadBytes, sent.size()));
+  std::string received(kHeadBytes, '\0');
+  const auto move = [&](size_t begin, size_t end) {
+    const auto part = [&](std::string& text) {
+      const size_t first = std::min(begin, text.size());
+      return std::as_writable_bytes(std::span(text))
+          .subspan(first, std::min(end, text.size()) - first);
+    };
+    Transfer transfer = prepare({}, {});
+    transfer.sends[to] = part(sent);
+    transfer.receives[from] = part(received);
+    complete(tag, transfer, number);
+  };
+  move(0, kHeadBytes);
+  size_t length = 0;
+  unpack(received, length);
+  received.resize(sizeof(length) + length);
+  move(kHeadBytes, SIZE_MAX);
+  ++control_messages_;
+  return received.erase(0, sizeof(length));
+}
 
-  for (int peer = 0; peer < size_; ++peer) {
-    size_t length = 0;
-    unpack(all[peer], length);
-    all[peer].resize(sizeof(length) + length);
-    receives[peer] = bytes_from(all[peer], kHeadBytes);
+// Bruck's all-gather: `known` has the messages of the ranks from this one on, and doubles each
+// time.
+std::vector<std::string> HostTransport::share(const std::string& message, int tag) {
+  std::vector<std::string> known{message};
+  const int64_t number = tag == 0 && size_ > 1 ? watch_->count_exchange() : 0;
+  for (int distance = 1; distance < size_; distance *= 2) {
+    const std::vector lacking(known.begin(), known.begin() + std::min(distance, size_ - distance));
+    std::vector<std::string> further;
+    unpack(swap_messages(tag, pack(lacking), (rank_ - distance + size_) % size_,
+                         (rank_ + distance) % size_, number),
+           further);
+    std::ranges::move(further, std::back_inserter(known));
   }
-  sends.assign(size_, receives[rank_]);
-  exchange(tag, sends, receives);
-  for (std::string& each : all) each.erase(0, sizeof(size_t));
-  return all;
+  std::ranges::rotate(known, known.end() - rank_);
+  return known;
+}
+
+void HostTransport::release(int tag) {
+  if (tcp_) tcp_->release(tag);
 }
 
 void HostTransport::abort(const std::string& reason) {
@@ -145,8 +171,10 @@ void HostTransport::abort(const std::string& reason) {
   aborted_ = reason;
   const std::vector<std::function<void()>> releases = std::exchange(releases_, {});
   lock.unlock();
+  // If a rank has ended, that is the likelier cause of a library's failure.
+  watch_->announce(watch_->heard(INT64_MAX).value_or(Blame{rank_}));
   if (rings_) rings_->leave();
-  gloo_->leave();
+  tcp_->leave();
   for (const auto& release : releases) release();
 }
 
@@ -157,14 +185,15 @@ void HostTransport::on_abort(std::function<void()> release) {
   release();
 }
 
-void HostTransport::fail(const LinkFailure& failure) {
-  const auto [peer, silent] = failure;
+void HostTransport::fail(Blame blame) {
+  watch_->announce(blame);
   const double seconds = std::chrono::duration<double>(timeout()).count();
-  abort(silent ? c10::str("rank ", rank_, " waited ", seconds, " s for rank ", peer,
-                          ", which has stalled or has not reached this call; if it is only slow, "
-                          "raise WorldOptions::timeout or the command's --timeout")
-               : c10::str("rank ", rank_, " lost rank ", peer,
-                          ", which has ended, failed or lost another rank; see its output"));
+  abort(blame.waiter >= 0
+            ? c10::str("rank ", blame.waiter, " waited ", seconds, " s for rank ", blame.rank,
+                       ", which has stalled or has not reached this call; if it is only slow, "
+                       "raise WorldOptions::timeout or the command's --timeout")
+            : c10::str("rank ", rank_, " lost rank ", blame.rank,
+                       ", which has ended or failed; see its output"));
   const std::lock_guard lock(mutex_);
   throw PeerError(aborted_);
 }

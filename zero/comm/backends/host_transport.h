@@ -13,6 +13,7 @@
 
 #include "offload/stream.h"
 #include "zero/comm/backends/link.h"
+#include "zero/comm/backends/rank_watch.h"
 #include "zero/comm/backends/shared_rings.h"
 #include "zero/comm/group.h"
 #include "zero/comm/neighbours.h"
@@ -20,11 +21,9 @@
 
 namespace tessera::zero {
 
-class GlooLink;
-
-/// A connection from this rank to each other one, for host memory: through shared memory if all
-/// are on one machine, and otherwise over Gloo. A rank that is lost, or silent for the time-out,
-/// aborts it and is named in a `PeerError`.
+/// Connections from this rank to the others that it needs, for host memory: through shared memory
+/// if all are on one machine, and otherwise over TCP. A rank that is lost, or silent for the
+/// time-out, aborts it and is named in a `PeerError` on all. See Note [Who is to blame].
 class HostTransport {
  public:
   explicit HostTransport(const Rendezvous& rendezvous);
@@ -35,11 +34,14 @@ class HostTransport {
   int rank() const { return rank_; }
   int size() const { return size_; }
   const Neighbours& neighbours() const { return neighbours_; }
-  bool is_one_machine() const { return neighbours_.count == size_; }
+  const Partition& machines() const { return neighbours_.machines; }
+  Partition everyone() const { return {std::vector<int>(size_), rank_}; }
+  bool is_one_machine() const { return machines().part_count() == 1; }
   std::chrono::milliseconds timeout() const { return timeout_; }
   int64_t buffer_bytes() const { return rings_ ? rings_->bytes() : 0; }
-  /// Only where there are several ranks.
-  const GlooLink& gloo() const { return *gloo_; }
+  // These two only where there are several ranks.
+  const std::string& address() const { return tcp_->address(); }
+  const c10::intrusive_ptr<c10d::Store>& store() const { return store_; }
   void set_timeout(std::chrono::milliseconds timeout);
 
   /// Blocks. Threads may exchange at the same time under different tags. Tag 0 is the caller's.
@@ -56,8 +58,13 @@ class HostTransport {
   /// Returns whether it has ended.
   bool advance(int tag, Transfer& transfer, offload::Patience patience);
 
-  /// Every rank's message, in the order of the ranks.
+  /// Every rank's message, in the order of the ranks. A rank sends and receives once for each
+  /// doubling of the ranks.
   std::vector<std::string> share(const std::string& message, int tag = 0);
+  /// How many this rank has sent in `share`.
+  int64_t control_messages() const { return control_messages_; }
+  /// Closes the connections of a tag that is not used again.
+  void release(int tag);
 
   /// Closes the connections for good, so that no rank goes on waiting for this one.
   void abort(const std::string& reason);
@@ -67,18 +74,38 @@ class HostTransport {
   void require_connection();
 
  private:
-  [[noreturn]] void fail(const LinkFailure& failure);
+  /// `number` is that of the control exchange which it is part of, or 0.
+  void complete(int tag, Transfer& transfer, int64_t number);
+  std::string swap_messages(int tag, const std::string& message, int to, int from, int64_t number);
+  [[noreturn]] void fail(Blame blame);
 
   int rank_;
   int size_;
   std::atomic<std::chrono::milliseconds> timeout_;
   c10::intrusive_ptr<c10d::Store> store_;  ///< Rank 0's serves the ranks that still connect.
-  std::unique_ptr<GlooLink> gloo_;
+  std::unique_ptr<TcpLinks> tcp_;
+  std::unique_ptr<RankWatch> watch_;
+  std::atomic<int64_t> control_messages_ = 0;
   Neighbours neighbours_;
   std::unique_ptr<SharedRings> rings_;
   std::mutex mutex_;
   std::string aborted_;
   std::vector<std::function<void()>> releases_;
+};
+
+/// A tag for a thread of its own, whose connections end with it.
+class OwnTag {
+ public:
+  OwnTag(HostTransport& transport, int tag) : transport_(transport), tag_(tag) {}
+  OwnTag(const OwnTag&) = delete;
+  OwnTag& operator=(const OwnTag&) = delete;
+  ~OwnTag() { transport_.release(tag_); }
+
+  int get() const { return tag_; }
+
+ private:
+  HostTransport& transport_;
+  int tag_;
 };
 
 }  // namespace tessera::zero

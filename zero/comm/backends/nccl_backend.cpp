@@ -12,6 +12,7 @@
 #include "zero/comm/backends/c10d_group.h"
 #include "zero/comm/backends/nccl_communicator.h"
 #include "zero/comm/backends/nccl_watchdog.h"
+#include "zero/comm/launch_order.h"
 
 namespace tessera::zero {
 namespace {
@@ -33,9 +34,10 @@ class NcclBackend final : public c10d::Backend {
   using Tensors = std::vector<at::Tensor>;
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-  NcclBackend(HostTransport& transport, at::Device device, const std::string& id)
-      : Backend(transport.rank(), transport.size()),
-        nccl_(std::make_shared<NcclCommunicator>(id, transport.rank(), transport.size(), device)),
+  NcclBackend(HostTransport& transport, const Partition& ranks, at::Device device,
+              const std::string& id)
+      : Backend(ranks.place(), ranks.size()),
+        nccl_(std::make_shared<NcclCommunicator>(id, ranks.place(), ranks.size(), device)),
         watchdog_(nccl_, transport, device) {}
 
   const std::string getBackendName() const override {  // NOLINT(*-const-return-type): c10d's.
@@ -106,45 +108,53 @@ class NcclBackend final : public c10d::Backend {
   WorkPtr done_ = c10::make_intrusive<InStreamOrder>();
 };
 
-std::unique_ptr<Group> start_nccl(HostTransport& transport, at::Device device, int tag) {
-  const at::Tensor scratch = at::zeros({2, transport.size()}, at::dtype(at::kFloat).device(device));
+/// Null on every rank if one of them has no NCCL.
+c10::intrusive_ptr<c10d::Backend> start_nccl(HostTransport& transport, const Partition& ranks,
+                                             at::Device device, int tag) {
+  const at::Tensor scratch = at::zeros({2, ranks.size()}, at::dtype(at::kFloat).device(device));
   // NCCL connects without a time-out, so first see that every rank has come and can use its GPU.
   std::string offer;
-  if (!NcclCommunicator::obstacle()) {
-    offer = transport.rank() == 0 ? NcclCommunicator::new_id() : "yes";
-  }
+  if (!NcclCommunicator::obstacle())
+    offer = ranks.place() == 0 ? NcclCommunicator::new_id() : "yes";
   const std::vector<std::string> offers = transport.share(offer, tag);
   if (std::ranges::count(offers, "") > 0) return nullptr;
-  auto group = std::make_unique<C10dGroup>(
-      c10::make_intrusive<NcclBackend>(transport, device, offers[0]), transport, tag);
+  const auto backend =
+      c10::make_intrusive<NcclBackend>(transport, ranks, device, offers[ranks.members()[0]]);
   // NCCL links ranks, and takes the memory for that, when a collective first needs them. That
   // should not be at the peak of a backward.
-  group->all_gather(scratch);
-  group->all_reduce(scratch, ReduceOp::sum);
-  if (transport.is_one_machine()) group->all_to_all(scratch[0], scratch[1]);
+  C10dGroup group(backend, transport, tag);
+  group.all_gather(scratch);
+  group.all_reduce(scratch, ReduceOp::sum);
+  if (transport.machines().within(ranks).part_count() == 1)
+    group.all_to_all(scratch[0], scratch[1]);
   offload::Event::now(device).wait();
   transport.require_connection();
-  return group;
+  return backend;
 }
 
 }  // namespace
 
 std::unique_ptr<Group> connect_nccl(HostTransport& transport, at::Device device, int tag) {
-  const auto give_up = [&](const char* cause) {
-    const std::string reason = c10::str("rank ", transport.rank(), " could not start NCCL on ",
-                                        device, "; NCCL_DEBUG=INFO shows more (", cause, ")");
-    transport.abort(reason);
-    return PeerError(reason);
+  const auto connect = [&transport, device, tag](const Partition& ranks) {
+    const auto give_up = [&](const char* cause) {
+      const std::string reason = c10::str("rank ", transport.rank(), " could not start NCCL on ",
+                                          device, "; NCCL_DEBUG=INFO shows more (", cause, ")");
+      transport.abort(reason);
+      return PeerError(reason);
+    };
+    try {
+      BackgroundLaunch::await_others(nullptr);
+      return start_nccl(transport, ranks, device, tag);
+    } catch (const PeerError&) {
+      throw;
+    } catch (const c10::Error& error) {
+      throw give_up(error.what_without_backtrace());
+    } catch (const std::exception& error) {
+      throw give_up(error.what());
+    }
   };
-  try {
-    return start_nccl(transport, device, tag);
-  } catch (const PeerError&) {
-    throw;
-  } catch (const c10::Error& error) {
-    throw give_up(error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    throw give_up(error.what());
-  }
+  const c10::intrusive_ptr<c10d::Backend> backend = connect(transport.everyone());
+  return backend ? std::make_unique<C10dGroup>(backend, transport, tag, connect) : nullptr;
 }
 
 }  // namespace tessera::zero

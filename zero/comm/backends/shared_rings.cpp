@@ -33,7 +33,7 @@ constexpr size_t kStrideBytes = 256 << 10;
 /// A rank that spins does so for this long. One that sleeps wakes after each nap to look for
 /// deaths.
 constexpr std::chrono::milliseconds kVigil(5);
-constexpr timespec kNap = {0, 100'000'000};
+constexpr timespec kNapTime = {0, std::chrono::nanoseconds(kNap).count()};
 
 /// Each rank locks one byte of the file while it takes part. The system unlocks it at any death.
 /// Such a lock belongs to the process: a forked child cannot keep it, and a thread cannot see it.
@@ -61,7 +61,7 @@ struct alignas(kLineBytes) SharedRings::Bell {
     while (strokes == heard && std::chrono::steady_clock::now() < end) sched_yield();
     if (strokes != heard) return true;
     sleeping = 1;
-    if (strokes == heard) syscall(SYS_futex, &strokes, FUTEX_WAIT, heard, &kNap, nullptr, 0);
+    if (strokes == heard) syscall(SYS_futex, &strokes, FUTEX_WAIT, heard, &kNapTime, nullptr, 0);
     sleeping = 0;
     return strokes != heard;
   }
@@ -193,22 +193,20 @@ bool SharedRings::advance(int lane, Buffers sends, Buffers receives) {
 }
 
 void SharedRings::exchange(int lane, Buffers sends, Buffers receives,
-                           std::chrono::milliseconds timeout) {
+                           std::chrono::milliseconds timeout, const OnNap& on_nap) {
   const auto awaits = [&](int peer) { return !sends[peer].empty() || !receives[peer].empty(); };
   auto last_moved = std::chrono::steady_clock::now();
   int gone = -1;
   while (true) {
     const uint32_t heard = bell(lane, rank_).strokes;
     const bool moved = pump_all(lane, sends, receives);
-    int awaited = -1;
-    for (int peer = 0; peer < size_; ++peer) {
-      if (awaits(peer)) awaited = peer;
-    }
+    const int awaited = awaited_rank(sends, receives);
     if (awaited < 0) return;
     // Only after another look, since a rank may have left behind all that was wanted of it.
     if (!moved && gone >= 0 && awaits(gone)) throw LinkFailure{gone};
     if (moved) last_moved = std::chrono::steady_clock::now();
     if (moved || bell(lane, rank_).wait(heard, vigil_)) continue;
+    on_nap(awaited);
     for (int peer = 0; peer < size_; ++peer) {
       if (awaits(peer) && (left_ || !is_there(peer))) gone = peer;
     }

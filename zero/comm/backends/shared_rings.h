@@ -20,8 +20,6 @@ class SharedRings {
   /// Each lane is for one thread of each rank.
   static constexpr int kLanes = 2;
 
-  using Buffers = std::span<std::span<std::byte>>;
-
   /// A core that has gone idle is slow to return, so a rank that has one to itself keeps it busy.
   enum class Waiting { spins_first, sleeps };
 
@@ -39,7 +37,8 @@ class SharedRings {
   /// the spans. Returns whether they are used up.
   bool advance(int lane, Buffers sends, Buffers receives);
   /// The same until they are. Throws `LinkFailure`.
-  void exchange(int lane, Buffers sends, Buffers receives, std::chrono::milliseconds timeout);
+  void exchange(int lane, Buffers sends, Buffers receives, std::chrono::milliseconds timeout,
+                const OnNap& on_nap);
 
   /// Of the rings that this rank writes or reads.
   int64_t bytes() const;
