@@ -42,7 +42,8 @@ TESSERA_FORMULA auto position_of(const V& value, kernels::Dtype dtype) {
 template <class I>
 TESSERA_FORMULA I magnitude_at(const I& position, kernels::Dtype dtype) {
   if (dtype == kernels::Dtype::bf16) return position;
-  const I normal = right<3>(position + 4) + kFp16Rebias;
+  // fp32 has three bits fewer. Ties go to the even value, so that no master drifts.
+  const I normal = right<3>(position + 3 + (right<3>(position) & 1)) + kFp16Rebias;
   return choose(below(position, 0x0400 << 16), bits_of(0x1p-40F * converted(position)),
                 choose(below(position, 0x7c00 << 16), normal, normal + kFp16Rebias));
 }
@@ -60,7 +61,8 @@ TESSERA_FORMULA I master_in_16_bits(const V& value, kernels::Dtype dtype, const 
 
 // A 24-bit master is the nearest 16-bit weight and a *correction* from -127 to 127, in steps of 257
 // positions. These 255 steps span the way between two weights evenly, and none lies halfway, so the
-// master rounds to its weight under any rule for ties.
+// master rounds to its weight under any rule for ties. A weight that is 0 or not finite has no use
+// for its correction, so an edit to such a value is exact.
 
 /// The one nearest to a position that lies `offset` past the halfway point before its weight.
 template <class I>
@@ -73,15 +75,22 @@ template <class V, class I>
 TESSERA_FORMULA std::array<I, 2> master_in_24_bits(const V& value, kernels::Dtype dtype,
                                                    const I& random) {
   const I within_a_step = right<8>(right<16>(random) + right<24>(random));
-  const I position = position_of(value, dtype) + within_a_step + (0x8000 - 128);
+  I position = position_of(value, dtype);
+  if (dtype == kernels::Dtype::fp16) {  // Its least weight is large enough to lose updates.
+    position = choose(below(position, 1 << 16), (position + right<16>(random)) & 1 << 16, position);
+  }
+  position = position + within_a_step + (0x8000 - 128);
   return {weight_at(position, value), correction_at(position & 0xffff)};
 }
 
 template <class I>
 TESSERA_FORMULA auto master_of(const I& weight, const I& correction, kernels::Dtype dtype) {
   const I bits = left<16>(weight);
-  // An edit may have left a weight of 0 with a correction.
-  const I position = at_least((bits & INT32_MAX) + left<8>(correction) + correction, 0);
+  const I own = bits & INT32_MAX;
+  const int32_t infinity = dtype == kernels::Dtype::bf16 ? kInfinityBits : 0x7c00 << 16;
+  // One comparison finds 0, which wraps around, and what is not finite.
+  const I position = choose(below(own + INT32_MAX, kSignBit + (infinity - 1)),
+                            own + left<8>(correction) + correction, own);
   return float_of(magnitude_at(position, dtype) | (bits & kSignBit));
 }
 

@@ -271,7 +271,7 @@ void update_by(const RuleScalars& scalars, const PreparedUpdate& job, int64_t be
     if (has(16, 16)) return update_compact<16, 16>(scalars, job, begin, end);
     if (has(24, 8)) return update_compact<8, 24>(scalars, job, begin, end);
   }
-  if constexpr (kMomentsOf < RuleScalars >> 0) {
+  if constexpr (kMomentsOf<RuleScalars> != 0) {
     if (job.moment_bits == 16) return update_compact<16>(scalars, job, begin, end);
     if (job.moment_bits == 8) return update_compact<8>(scalars, job, begin, end);
   }

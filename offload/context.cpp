@@ -11,9 +11,6 @@
 namespace tessera::offload {
 namespace {
 
-/// An update streams the gradient, the master and two moments, so it takes four buffers a chunk.
-constexpr int64_t kSwapBuffersPerChunk = 4;
-
 std::function<at::Tensor()> chunk_maker(OffloadContext& context) {
   return [&context] {
     const int64_t bytes = context.options().chunk_numel * context.options().widest_element_bytes;
@@ -50,7 +47,7 @@ OffloadContext::OffloadContext(OffloadOptions options)
     : options_(std::move(options)),
       tracker_(std::make_shared<MemoryTracker>(options_.log)),
       transit_(chunk_maker(*this), options_.buffer_count),
-      swap_(chunk_maker(*this), options_.buffer_count * kSwapBuffersPerChunk),
+      swap_(chunk_maker(*this), options_.buffer_count * options_.arrays_per_chunk),
       scratch_(chunk_maker(*this), 1),
       download_(options_.device, Stream::Issue::inline_),
       upload_(options_.device, Stream::Issue::inline_),

@@ -37,6 +37,8 @@ struct OffloadOptions {
   int64_t chunk_numel = 0;  ///< The most that moves between tiers in one piece.
   int64_t widest_element_bytes = sizeof(float);
   int64_t buffer_count = 4;
+  /// That an update streams from swap files: at least the gradient, the master and two moments.
+  int64_t arrays_per_chunk = 4;
   int threads = 1;
   bool synchronous = false;
   LogSink log = {};

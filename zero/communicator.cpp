@@ -153,7 +153,7 @@ class Communicator::ReduceScatter {
     }
     const Range own = part_of(owner_.rank_);
     if (owner_.replicas_.size() > 1 && contribution_.last) {
-      return owner_.deposit_for_all(world, unit_, own, contribution_.keep, std::move(addends));
+      return owner_.deposit_for_all(world, unit_, own, contribution_, std::move(addends));
     }
     owner_.deposit(unit_, own, contribution_, std::move(addends), weight_);
   }
@@ -203,10 +203,10 @@ offload::Event Communicator::reduce_scatter(Unit& unit, std::shared_ptr<const Gr
              {}, /*block=*/replicas_.size() > 1 && contribution.last);
 }
 
-offload::Event Communicator::all_reduce(Unit& unit, bool keep) {
-  const auto work = [this, &unit, keep](Group& world) {
+offload::Event Communicator::all_reduce(Unit& unit, Contribution contribution) {
+  const auto work = [this, &unit, contribution](Group& world) {
     for (const Range& part : unit.owned().chunks(round_numel_))
-      deposit_for_all(world, unit, part, keep, {});
+      deposit_for_all(world, unit, part, contribution, {});
     return false;
   };
   return run("all-reduce", unit, &prepare_gradients(unit), work, {}, /*block=*/true);
@@ -246,7 +246,7 @@ offload::Event Communicator::all_gather_when_updated(Unit& unit) {
 }
 
 offload::Event Communicator::gather_weights(Unit& unit, const at::Tensor& whole) {
-  unit.secondary_is_current = unit.secondary_shard().defined();
+  unit.secondary_is_current = unit.has_secondary_shard();
   const auto work = [this, &unit, whole, has_gathered = false](Group& world) mutable {
     if (std::exchange(has_gathered, true)) {
       keep_secondary(unit, whole);
@@ -254,7 +254,7 @@ offload::Event Communicator::gather_weights(Unit& unit, const at::Tensor& whole)
     }
     unit.weights().read(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
     all_gather_of(unit, whole)(world);
-    return unit.secondary_shard().defined();
+    return unit.has_secondary_shard();
   };
   if (!unit.pending_update) return run("gather", unit, &unit.placement().weights, work);
   offload::Event done = run("gather", unit, nullptr, work, {*unit.pending_update});
@@ -266,19 +266,24 @@ offload::Event Communicator::gather_weights(Unit& unit, const at::Tensor& whole)
 
 offload::Event Communicator::gather_secondary(Unit& unit, const at::Tensor& whole) {
   return run("gather nearby", unit, nullptr, [this, &unit, whole](Group& world) {
-    cut({unit.whole(), whole}, unit.plan().secondary_shard).copy_(unit.secondary_shard());
+    const Range own = unit.plan().secondary_shard;
+    unit.secondary_shard().read(own, cut({unit.whole(), whole}, own));
     world.part(*secondary_groups_).all_gather(cut({unit.whole(), whole}, unit.whole()));
     return false;
   });
 }
 
-void Communicator::keep_secondary(const Unit& unit, const at::Tensor& whole) {
-  if (!unit.secondary_shard().defined()) return;
-  unit.secondary_shard().copy_(cut({unit.whole(), whole}, unit.plan().secondary_shard));
+void Communicator::keep_secondary(Unit& unit, const at::Tensor& whole) const {
+  if (!unit.has_secondary_shard()) return;
+  const Range own = unit.plan().secondary_shard;
+  const at::Tensor values = cut({unit.whole(), whole}, own);
+  if (unit.secondary_shard().rests_on(stream_.device()))
+    return unit.secondary_shard().write(own, values);
+  unit.secondary_shard().download(own, values).join(stream_.device());
 }
 
 offload::Event Communicator::keep_weights(Unit& unit, const at::Tensor& whole) {
-  return run("write back", unit, &unit.placement().weights, [&unit, whole](Group& /*group*/) {
+  return run("write back", unit, &unit.placement().weights, [this, &unit, whole](Group& /*group*/) {
     unit.weights().write(unit.owned(), cut({unit.whole(), whole}, unit.owned()));
     keep_secondary(unit, whole);
     return false;
@@ -370,31 +375,34 @@ void Communicator::deposit(Unit& unit, Range part, Contribution contribution,
 
 // Sums that rest elsewhere come back to the device for it, and leave again as the only
 // contribution.
-void Communicator::deposit_for_all(Group& world, Unit& unit, Range part, bool keep,
+void Communicator::deposit_for_all(Group& world, Unit& unit, Range part, Contribution contribution,
                                    std::vector<Addend> addends) {
   const int64_t bytes = round_numel_ * context_.options().widest_element_bytes;
   const bool is_in_place = unit.placement().gradients == offload::Placement{stream_.device()} &&
                            unit.plan().gradient_dtype == unit.full_precision();
   if (is_in_place) {
     const at::Tensor sums = unit.gradients()[part];
-    add({part, sums}, keep, addends);
+    add({part, sums}, contribution.keep, addends);
     return world.part(replicas_).all_reduce(sums, ReduceOp::sum);
   }
   const GradSlices sums{{part, scratch(replica_sums_, bytes, unit.full_precision(), part.size())}};
   GradSlices earlier;
-  if (keep) {
+  if (contribution.keep) {
     const GradientShard::Source source = unit.gradient_shard().source();
+    if (part.begin == unit.owned().begin) earlier_weight_ = source.weight;
     earlier.push_back({part, read_copy(source.values, part, stream_.device())});
-    addends.push_back({&earlier, source.weight});
+    addends.push_back({&earlier, earlier_weight_});
   }
   add(sums[0], /*keep=*/false, addends);
   world.part(replicas_).all_reduce(sums[0].values, ReduceOp::sum);
-  deposit(unit, part, {.last = true}, {{&sums, 1}}, 1);
+  deposit(unit, part, {.last = true}, {{&sums, 1}}, contribution.window_weight);
 }
 
 int64_t Communicator::unmade_outgoing_bytes(int64_t element_bytes) const {
   const auto is_unmade = [](const Outgoing& each) { return !each.buffer.defined(); };
-  return std::ranges::count_if(outgoing_, is_unmade) * round_numel_ * element_bytes;
+  const bool lacks_sums = replicas_.size() > 1 && !replica_sums_.defined();
+  return round_numel_ * (std::ranges::count_if(outgoing_, is_unmade) * element_bytes +
+                         (lacks_sums ? 2 * context_.options().widest_element_bytes : 0));
 }
 
 at::Tensor Communicator::scratch(at::Tensor& buffer, int64_t bytes, at::ScalarType dtype,

@@ -50,9 +50,8 @@ class Communicator {
                                 at::ScalarType wire, std::vector<double> factors,
                                 Contribution contribution);
 
-  /// Collective. That sum over the replicas by itself, to which this rank adds nothing unless it is
-  /// to `keep` its own.
-  offload::Event all_reduce(Unit& unit, bool keep);
+  /// Collective. That sum over the replicas by itself, as a contribution without slices.
+  offload::Event all_reduce(Unit& unit, Contribution contribution);
 
   /// Adds `factor` times `slices` to this rank's shard of the gradients and, for the other ranks'
   /// shards, to `held`. Each is overwritten unless it is to be kept.
@@ -105,9 +104,9 @@ class Communicator {
   offload::Event run(const char* verb, const Unit& unit, const offload::Placement* touched,
                      Rounds rounds, std::vector<offload::Event> after = {}, bool block = false);
   Rounds all_gather_of(const Unit& unit, const at::Tensor& whole) const;
-  static void keep_secondary(const Unit& unit, const at::Tensor& whole);
+  void keep_secondary(Unit& unit, const at::Tensor& whole) const;
   /// Like `deposit`, of the sum over the replicas.
-  void deposit_for_all(Group& world, Unit& unit, Range part, bool keep,
+  void deposit_for_all(Group& world, Unit& unit, Range part, Contribution contribution,
                        std::vector<Addend> addends);
   std::function<void(Group&)> traced(const char* verb, const Unit& unit, Rounds rounds) const;
   const offload::Placement& prepare_gradients(Unit& unit) const;
@@ -134,6 +133,7 @@ class Communicator {
   bool keeps_16_bits_;  ///< See Note [Sums of 16-bit gradients].
   at::Tensor packed_;
   at::Tensor replica_sums_;
+  double earlier_weight_ = 1;  ///< Of the gradients that `deposit_for_all` is replacing.
   /// Used in turn. A gather queues behind a wait for one, so there are enough for a large tensor.
   std::array<Outgoing, 4> outgoing_;
   std::vector<at::Tensor> outboxes_;

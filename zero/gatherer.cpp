@@ -153,7 +153,7 @@ bool Gatherer::is_alone() const {
 std::vector<uint8_t> Gatherer::current_secondaries() const {
   std::vector<uint8_t> current;
   for (const Unit& unit : shards_.units()) {
-    if (unit.secondary_shard().defined()) current.push_back(unit.secondary_is_current ? 1 : 0);
+    if (unit.has_secondary_shard()) current.push_back(unit.secondary_is_current ? 1 : 0);
   }
   return current;
 }
@@ -161,7 +161,7 @@ std::vector<uint8_t> Gatherer::current_secondaries() const {
 void Gatherer::use_secondaries(std::span<const std::vector<uint8_t>> all) {
   size_t index = 0;
   for (const Unit& unit : shards_.units()) {
-    if (!unit.secondary_shard().defined()) continue;
+    if (!unit.has_secondary_shard()) continue;
     const auto is_current = [at = index++](const auto& each) { return each.at(at) != 0; };
     slots_.at(&unit)->uses_secondary = !all.empty() && std::ranges::all_of(all, is_current);
   }

@@ -21,8 +21,9 @@ using offload::Range;
 
 /// One reduction's place among those that a unit has in a window.
 struct Contribution {
-  bool keep = false;  ///< It adds to earlier ones.
-  bool last = false;  ///< No later one is expected.
+  bool keep = false;         ///< It adds to earlier ones.
+  bool last = false;         ///< No later one is expected.
+  double window_weight = 1;  ///< See `BackwardPass`.
 };
 
 /// Sums of squares, of a part of the gradient of each of these parameters.

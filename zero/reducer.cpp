@@ -215,7 +215,7 @@ offload::Event Reducer::reduce_scatter(Bucket& bucket, std::shared_ptr<const Gra
   Unit& unit = bucket.unit;
   offload::Event done = shards_.communicator().reduce_scatter(
       unit, std::move(slices), plan.communication.value_or(dtype), std::move(factors),
-      {.keep = keeps_sums(bucket), .last = last});
+      {.keep = keeps_sums(bucket), .last = last, .window_weight = pass_.window_weight});
   bucket.all_reduced = last;
   if (!plan.shards_state() && shards_.ranks().size() > 1) {
     shards_.communicator().all_gather(unit, unit.gradients()[unit.whole()]);
@@ -299,7 +299,9 @@ bool Reducer::send_rest(std::span<const GradientUsage> all) {
         send_held(bucket, pass_.last || shards_.plan().has_replicas());
         continue;
       }
-      shards_.communicator().all_reduce(bucket.unit, keeps_sums(bucket));
+      shards_.communicator().all_reduce(
+          bucket.unit,
+          {.keep = keeps_sums(bucket), .last = true, .window_weight = pass_.window_weight});
       bucket.all_reduced = true;
     }
   });

@@ -18,7 +18,8 @@ struct BackwardPass {
   std::vector<double> factors;  ///< Of each rank's gradients. 0 drops them.
   bool no_sync = false;         ///< Gradients are held. The same throughout a window.
   bool sends = true;
-  bool last = true;  ///< The window is expected to end with it.
+  bool last = true;          ///< The window is expected to end with it.
+  double window_weight = 1;  ///< The window's sums over all ranks are then so many times a mean.
 };
 
 /// What one rank has seen in a window.

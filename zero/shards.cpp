@@ -75,6 +75,7 @@ std::vector<PlannedUnit> plan_units(std::span<const ParameterSpec> parameters, c
     if (const auto& secondary = plan.secondary_groups; secondary && unit.shards_weights) {
       const int64_t size = layout.numel / secondary->size();
       unit.secondary_shard = {secondary->place() * size, (secondary->place() + 1) * size};
+      unit.secondary_device = unit.placement.weights.device;
     }
     units.push_back({std::move(layout), std::move(unit)});
   }
@@ -138,7 +139,6 @@ void Shards::adopt(Parameter& parameter, const at::Tensor& whole) {
   Unit& unit = *parameter.unit;
   const at::Tensor flat = parameter.flatten(parameter.tensor);
   ++parameter.adoptions;
-  unit.secondary_is_current = false;
   if (unit.plan().shards_weights && ranks_.size() > 1) {
     parameter.writes = checksum(flat.to(unit.plan().dtype));
   }
@@ -219,7 +219,10 @@ void Shards::distribute(const Parameter& parameter, int from, const at::Tensor& 
   if (groups.part_of(from) == groups.part()) receives[from] = part;
   ranks_.run(options.device(), [&](Group& group) {
     group.send_receive(sends, receives);
-    if (part.defined()) group.part(communicator_.replicas()).broadcast(part, groups.part_of(from));
+    if (!part.defined()) return;
+    const Partition& replicas = communicator_.replicas();
+    const int first = groups.members_of(groups.part_of(from))[groups.place()];
+    group.part(replicas).broadcast(part, replicas.place_of(first));
   });
   if (part.defined()) write(owned, part);
 }

@@ -18,8 +18,8 @@ Unit::Unit(offload::OffloadContext& context, const UnitLayout& layout, UnitPlan 
                offload::Pinning::for_transfers),
       gradients_(context, plan_.placement.gradients, plan_.gradient_dtype, owned()) {
   if (plan_.secondary_shard.empty()) return;
-  secondary_shard_ = context.tracker().allocate(MemoryKind::weights, context.options().device,
-                                                plan_.dtype, plan_.secondary_shard.size());
+  secondary_shard_ = {context,     MemoryKind::weights,   {plan_.secondary_device},
+                      plan_.dtype, plan_.secondary_shard, offload::Pinning::for_transfers};
 }
 
 Range Unit::shard(int rank) const {
@@ -93,7 +93,7 @@ void Unit::move_to(const UnitPlacement& placement) {
 
 void Unit::drop_state() {
   gradients_.drop();
-  secondary_shard_.reset();
+  secondary_shard_ = {};
   masters_ = {};
   state_.fill({});
 }
@@ -108,7 +108,6 @@ at::Tensor Unit::read_values(Range part, at::Device device) {
 
 void Unit::write_values(Range part, const at::Tensor& values) {
   updated_checksum.reset();
-  secondary_is_current = false;
   weights_.write(part, values.to(plan_.dtype));
   if (!needs_masters() || (!masters_ && values.scalar_type() == plan_.dtype)) return;
   masters().write(part, has_compact_masters()

@@ -36,6 +36,7 @@ struct UnitPlan {
   int ranks = 1;
   bool is_replica = false;     ///< Its shard group is not the first.
   Range secondary_shard = {};  ///< Empty unless it has one.
+  at::Device secondary_device = at::kCPU;
   bool shards_state = false;
   bool shards_weights = false;
   UnitPlacement placement = {};
@@ -62,8 +63,9 @@ class Unit {
   int64_t bytes() const { return numel_ * static_cast<int64_t>(c10::elementSize(plan_.dtype)); }
 
   offload::Array& weights() { return weights_; }
-  /// On the compute device, if the plan has one. See Note [Secondary shards].
-  const at::Tensor& secondary_shard() const { return secondary_shard_; }
+  /// See Note [Secondary shards].
+  offload::Array& secondary_shard() { return secondary_shard_; }
+  bool has_secondary_shard() const { return static_cast<bool>(secondary_shard_); }
   GradientShard& gradient_shard() { return gradients_; }
   // These hold the owned part, and start as zeros when they are first asked for.
   offload::Array& gradients() { return gradients_.sums(); }
@@ -112,7 +114,7 @@ class Unit {
   int64_t numel_;
   UnitPlan plan_;
   offload::Array weights_;
-  at::Tensor secondary_shard_;
+  offload::Array secondary_shard_;
   GradientShard gradients_;
   offload::Array masters_;
   std::array<StateArray, kernels::kStateSlots> state_;

@@ -22,7 +22,6 @@ void Updater::update(Assignments assignments, std::span<const int32_t> order) {
     const bool assigned = std::ranges::any_of(unit.parameters, [&](const Parameter* each) {
       return assignments[each->index].has_value();
     });
-    unit.secondary_is_current &= !assigned;
     if (assigned) (overlaps(unit) ? later : now).push_back(&unit);
   }
   UpdatePass own_pass(shards_, now, assignments, offload::Lane::compute);

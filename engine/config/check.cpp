@@ -141,8 +141,19 @@ Checked check(const Config& config, const CheckOptions& options) {
     }
   }
   std::string summary = summary_of(resolved, ranks);
+  const auto straddles = [&](std::optional<int> size) {
+    if (!size || *size % ranks_per_machine == 0 || ranks_per_machine % *size == 0) return false;
+    resolved.remarks.push_back(
+        {LogLevel::warning, "groups of " + std::to_string(*size) + " ranks straddle nodes of " +
+                                std::to_string(ranks_per_machine) +
+                                ", so their traffic crosses the network and is not estimated; "
+                                "choose a divisor or a multiple of that"});
+    return true;
+  };
+  const bool is_aligned = !straddles(resolved.settings.zero.shard_size) &&
+                          !straddles(resolved.settings.zero.secondary_shard_size);
   std::string traffic;
-  if (memory && ranks > 1)
+  if (memory && ranks > 1 && is_aligned)
     traffic = traffic_table(resolved.settings, *options.parameters, ranks, ranks_per_machine);
   return {std::move(resolved), std::move(summary), memory, std::move(traffic)};
 }

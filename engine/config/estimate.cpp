@@ -41,7 +41,9 @@ decltype(MemoryReport::use) estimate_memory(const Settings& settings, const Mode
       held(model.parameters - model.persistent, 3) * element_bytes(precision.weights));
   add(MemoryKind::weights, compute, model.persistent * element_bytes(precision.weights));
   if (const std::optional<int> sharers = zero.secondary_shard_size) {
-    add(MemoryKind::weights, compute,
+    const bool is_offloaded =
+        zero.offload_param.device != OffloadDevice::none && !zero.auto_placement;
+    add(MemoryKind::weights, is_offloaded ? MemoryTier::host : compute,
         (model.parameters - model.persistent) / *sharers * element_bytes(precision.weights));
   }
 

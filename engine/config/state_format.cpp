@@ -5,6 +5,7 @@ namespace {
 
 /// `flag` is DeepSpeed's way to ask for 16 bits.
 int bits_at(const Cursor& own, const Cursor& flag, bool flag_counts, Findings& findings) {
+  if (!flag_counts && flag.flag()) findings.idle(flag);
   const bool asks_for_16 = flag_counts && flag.flag();
   if (!own.present()) return asks_for_16 ? 16 : 32;
   if (asks_for_16 && own.integer() != 16) {
@@ -22,6 +23,10 @@ void read_state_format(const Cursor& root, PrecisionSettings& precision, Finding
   const Cursor masters_and_gradients = precision.weights == Dtype::fp16
                                            ? root["fp16"]["fp16_master_weights_and_grads"]
                                            : root["bf16"]["bf16_master_weights_and_grads"];
+  const Cursor unused = precision.weights == Dtype::fp16
+                            ? root["bf16"]["bf16_master_weights_and_grads"]
+                            : root["fp16"]["fp16_master_weights_and_grads"];
+  if (unused.flag()) findings.idle(unused);
   precision.state = {
       .master_bits = bits_at(masters, masters_and_gradients, mixed, findings),
       .moment_bits = bits_at(root["tessera"]["moment_bits"], root["bf16"]["bf16_optimizer_states"],
@@ -41,7 +46,8 @@ std::optional<std::string> obstacle_to(kernels::StateFormat format, const std::s
                                        const kernels::Rule* rule) {
   const auto refusal = [&](const char* key, int bits, const char* cause) {
     return "tessera." + (key + (" " + std::to_string(bits))) + " cannot work with " + optimizer +
-           ", " + cause + "; leave it at 32, or use Adam or AdamW without amsgrad, Lion or SGD";
+           ", " + cause +
+           "; remove the key that asks for it, or use Adam or AdamW without amsgrad, Lion or SGD";
   };
   constexpr const char* kNotFused = "whose update tessera does not fuse";
   if (rule == nullptr && format.master_bits != 32) {

@@ -62,7 +62,8 @@ Traffic estimate_traffic(const Settings& settings, int64_t parameters, int ranks
   const double weights = count * element_bytes(precision.weights);
   TrafficCount traffic(ranks_per_machine, route);
 
-  const bool holds_gradients = zero.stage < 2 && micro_batches > 1;
+  const bool holds_gradients =
+      zero.stage < 2 && micro_batches > 1 && settings.batch.managed_accumulation;
   const Dtype gradients = holds_gradients ? precision.accumulation : precision.weights;
   traffic.add(shards, count * traffic.gradient_bytes(shards, gradients, precision) *
                           (holds_gradients ? 1 : micro_batches));

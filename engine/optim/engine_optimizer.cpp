@@ -179,10 +179,10 @@ std::string EngineOptimizer::algorithm() const {
 }
 
 void EngineOptimizer::require_format(const kernels::Rule* rule) const {
-  if (format_ == kernels::StateFormat()) return;
+  if (!config::obstacle_to(format_, "", rule)) return;
   const Optimizer& object = *object_;
   const std::string whom = title(name()) + " (" + c10::demangle(typeid(object).name()) + ")";
-  if (const auto obstacle = config::obstacle_to(format_, whom, rule)) throw UsageError(*obstacle);
+  throw UsageError(config::obstacle_to(format_, whom, rule).value());
 }
 
 kernels::Rule EngineOptimizer::rule(size_t group) const {

@@ -162,6 +162,7 @@ void place_at_first(ShardingPlan& sharding, const config::ModelSize& size, int64
   for (size_t i = 0; i < tiers.size(); ++i) {
     zero::PlannedUnit& unit = sharding.units[i];
     unit.plan.placement = placement_of(tiers[i], unit.plan, trains(unit), plan);
+    unit.plan.secondary_device = plan.device;
   }
 }
 

@@ -14,8 +14,6 @@ namespace {
 
 /// Units' worth of gradients that wait, travel and are boxed at once.
 constexpr int64_t kUnitsOfBuffers = 4;
-/// With swap files, the offload context makes four swap buffers beside each one for the device.
-constexpr int64_t kChunksPerBuffer = 5;
 
 void require_room(const std::string& where, int64_t each, int ranks, int64_t available,
                   const char* remedy) {
@@ -52,7 +50,7 @@ MemoryReport needs_of(const config::Settings& settings, const ShardingPlan& shar
   if (plan.uses_files()) {
     const offload::OffloadOptions& options = sharding.offload;
     add_buffers(needs, at::kCPU,
-                kChunksPerBuffer * options.buffer_count * options.chunk_numel *
+                (1 + options.arrays_per_chunk) * options.buffer_count * options.chunk_numel *
                     options.widest_element_bytes);
   }
   return needs;

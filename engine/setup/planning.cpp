@@ -204,6 +204,7 @@ offload::OffloadOptions offload_options(const config::Settings& settings, const 
                                {zero.sub_group_size, zero.offload_param.buffer_size});
   if (settings.precision.weights == config::Dtype::fp64)
     options.widest_element_bytes = sizeof(double);
+  if (plan.state_format.moment_bits == 8) options.arrays_per_chunk += 3;  // Exponents and weights.
   const bool has_bytes = plan.state_format.master_bits == 24 || plan.state_format.moment_bits == 8;
   const int64_t step = has_bytes && chunk >= kCompactChunkStep ? kCompactChunkStep : kChunkStep;
   options.chunk_numel = std::max(step, chunk / step * step);

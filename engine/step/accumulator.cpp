@@ -56,6 +56,13 @@ bool Accumulator::at_boundary() const {
                                              window_.micro_steps + 1 >= batch_.accumulation);
 }
 
+bool Accumulator::expects_update() const {
+  // A program that accumulates by itself does not say when it is done, and a wrong guess would cost
+  // an all-reduce.
+  const bool is_guess = !batch_.managed_accumulation && batch_.accumulation > 1 && !window_.closing;
+  return at_boundary() && !(is_guess && sharded_.plan().has_replicas());
+}
+
 int64_t Accumulator::samples() const {
   return window_.micro_steps *
          (batch_.managed_accumulation ? batch_.micro * ranks_ : batch_.global);
@@ -76,7 +83,7 @@ bool Accumulator::no_sync() const {
   return empty() ? can_hold_gradients() && !at_boundary() : window_.no_sync;
 }
 
-void Accumulator::begin_backward(std::span<const BatchWeight> weights) {
+void Accumulator::begin_backward(std::span<const BatchWeight> weights, bool last) {
   const BatchWeight& own = weights[sharded_.ranks().rank()];
   window_.no_sync = no_sync();
   window_.started = window_.awaits_step = window_.backward_failed = true;
@@ -95,10 +102,12 @@ void Accumulator::begin_backward(std::span<const BatchWeight> weights) {
   for (const BatchWeight& weight : weights) {
     factors.push_back(weight.factor > 0 ? weight.factor / window_.unit : 0);
   }
-  sharded_.reducer().begin({.factors = std::move(factors),
-                            .no_sync = window_.no_sync,
-                            .sends = !window_.no_sync || at_boundary(),
-                            .last = at_boundary()});
+  sharded_.reducer().begin(
+      {.factors = std::move(factors),
+       .no_sync = window_.no_sync,
+       .sends = !window_.no_sync || at_boundary(),
+       .last = last,
+       .window_weight = window_.total > 0 && window_.unit > 0 ? window_.total / window_.unit : 1});
 }
 
 void Accumulator::end_backward(const at::Tensor& loss, const BatchWeight& own) {

@@ -41,6 +41,8 @@ class Accumulator final : public checkpoints::Checkpointable {
 
   /// Whether the present micro-batch is the window's last.
   bool at_boundary() const;
+  /// Whether the next backward is likely to be the last before an update.
+  bool expects_update() const;
   void close() { window_.closing = true; }
   bool closing() const { return window_.closing; }
   void force_boundary(std::optional<bool> boundary) { forced_ = boundary; }
@@ -63,7 +65,8 @@ class Accumulator final : public checkpoints::Checkpointable {
   /// Whether the window's gradients are held until its end, as under DDP's no_sync.
   bool no_sync() const;
   /// Counts one backward, given every rank's weight, and starts the reducer's pass.
-  void begin_backward(std::span<const BatchWeight> weights);
+  /// It is the window's `last` if every rank `expects_update`.
+  void begin_backward(std::span<const BatchWeight> weights, bool last);
   void end_backward(const at::Tensor& loss, const BatchWeight& own);
   /// Throws `UsageError` if a backward of this window has begun and not ended.
   void require_complete_gradients() const;

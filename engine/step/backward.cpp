@@ -4,6 +4,7 @@
 #include <ATen/core/grad_mode.h>
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "tessera/error.h"
@@ -13,9 +14,12 @@ namespace {
 
 /// What a rank says in the exchange that opens backward.
 struct BackwardStart {
-  static auto fields(auto& self) { return std::tie(self.weight, self.secondaries); }
+  static auto fields(auto& self) {
+    return std::tie(self.weight, self.expects_update, self.secondaries);
+  }
 
   BatchWeight weight;
+  bool expects_update = false;
   std::vector<uint8_t> secondaries;
 };
 
@@ -35,12 +39,14 @@ void Backward::run(const at::Tensor& loss, const BackwardOptions& options) {
                                                   : "backward inside a window";
   const zero::Call call{.name = name, .check = [&] { check(loss, options.weight); }};
   const auto message = [&] {
-    return BackwardStart{own, sharded_.gatherer().current_secondaries()};
+    return BackwardStart{own, accumulator_.expects_update(),
+                         sharded_.gatherer().current_secondaries()};
   };
   const auto body = [&](const std::vector<BackwardStart>& all) {
     // Before anything can throw, since a rank that fails still serves the schedule of this call.
     sharded_.gatherer().use_secondaries(zero::of_each(all, &BackwardStart::secondaries));
-    accumulator_.begin_backward(zero::of_each(all, &BackwardStart::weight));
+    accumulator_.begin_backward(zero::of_each(all, &BackwardStart::weight),
+                                std::ranges::all_of(all, &BackwardStart::expects_update));
     sharded_.ranks().loss_weight = own.factor;
     timer_.time(&monitor::PhaseTimes::autograd, [&] { run_autograd(loss, options.retain_graph); });
     sharded_.reducer().end();

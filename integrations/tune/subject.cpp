@@ -41,7 +41,10 @@ config::Settings settings_of(const monitor::TrialPlan& plan) {
         "data_types.grad_accum_dtype", "zero_optimization.stage",
         "zero_optimization.offload_optimizer.device",
         "zero_optimization.offload_optimizer.nvme_path", "zero_optimization.offload_param.device",
-        "zero_optimization.offload_param.nvme_path"}) {
+        "zero_optimization.offload_param.nvme_path", "tessera.master_bits", "tessera.moment_bits",
+        "bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states",
+        "fp16.fp16_master_weights_and_grads", "tessera.shard_size",
+        "zero_optimization.mics_shard_size", "zero_optimization.zero_hpz_partition_size"}) {
     config.assign((path + '=').append(config::to_json(node_at(resolved, path))));
   }
   return config::resolve(config, {.world_size = plan.ranks}).settings;
@@ -74,6 +77,7 @@ Choice Subject::given() const {
 Bytes Subject::planned(const Choice& choice) const {
   config::Settings settings = settings_;
   settings.zero.stage = choice.stage;
+  if (choice.stage < 3) settings.zero.secondary_shard_size.reset();
   settings.zero.offload_optimizer.device = choice.optimizer;
   settings.zero.offload_optimizer.ratio =
       node_at(given_, "zero_optimization.offload_optimizer.ratio").to_number().value_or(1);

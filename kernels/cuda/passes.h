@@ -84,7 +84,7 @@ struct UpdatePass {
   }
 };
 
-/// It takes any job, and more registers.
+/// It takes any job, but spends instructions on formats and blocks.
 struct CompactUpdatePass {
   static_assert(4 * kPackNumel == kBlockNumel);
 

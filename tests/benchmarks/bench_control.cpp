@@ -44,7 +44,6 @@ Cost cost_of(const zero::Rendezvous& rendezvous) {
   return cost;
 }
 
-/// Rank 0 is left out, since it also serves the store that all ranks have met at.
 bool measure(int ranks, bool shared_memory) {
   void* memory = mmap(nullptr, ranks * sizeof(Cost), PROT_READ | PROT_WRITE,
                       MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -63,11 +62,10 @@ bool measure(int ranks, bool shared_memory) {
   }
   bool holds = true;
   for (int status = 0; wait(&status) > 0;) holds &= status == 0;
-  const auto most = [&](auto Cost::*figure) {
-    return std::ranges::max(costs.subspan(1), {}, figure).*figure;
-  };
+  const auto most = [&](auto Cost::*figure) { return std::ranges::max(costs, {}, figure).*figure; };
   const int doublings = std::countr_zero<unsigned>(ranks);
-  holds &= most(&Cost::messages) == doublings && most(&Cost::sockets) <= 4 * int64_t{doublings};
+  // Each doubling adds two neighbours, with three connections each at most.
+  holds &= most(&Cost::messages) == doublings && most(&Cost::sockets) <= 6 * int64_t{doublings};
   std::printf("%5d  %-14s %8ld %8ld %8.2f%s\n", ranks, shared_memory ? "shared memory" : "TCP",
               most(&Cost::messages), most(&Cost::sockets), 1e3 * most(&Cost::seconds),
               holds ? "" : "  MISSED");

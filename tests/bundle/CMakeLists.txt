@@ -15,8 +15,8 @@ if(NOT TESSERA_HAVE_CUDA)
   return()
 endif()
 
-set(_programs count_gpus multi_gpu_test property_test kernels_test compute_test tessera_command
-              bench_gpu_kernels peer_tessera)
+set(_programs count_gpus multi_gpu_test gpu_property_test kernels_test compute_test
+              tessera_command bench_gpu_kernels peer_tessera)
 add_custom_target(bundle_programs)
 add_dependencies(bundle_programs ${_programs})
 list(TRANSFORM _programs REPLACE ".+" "$<TARGET_FILE:\\0>\n")

@@ -144,6 +144,8 @@ class Traffic(Network):
     def test_is_what_check_predicts(self):
         model, parameters = "gpt:layers=4,width=128,heads=2", 128 * (256 + 16 + 2) + 4 * 198_272
         shared = ["train_batch_size=8", "zero_optimization.stage3_max_reuse_distance=0"]
+        # The tied embedding's unit is gathered twice in each pass, so it must be a small share.
+        shared.append("zero_optimization.allgather_bucket_size=40000")
         for setting in ("tessera.shard_size=node", "zero_optimization.zero_hpz_partition_size=2"):
             options = [f"--set={each}" for each in (*shared, setting)]
 
@@ -155,7 +157,7 @@ class Traffic(Network):
             config = self.folder / "config.json"
             predicted = predicted_bytes(PROGRAMS / "tessera", config, parameters, *options)
             for own, expected in zip(counted, predicted, strict=True):
-                self.assertAlmostEqual(own / expected, 1, delta=0.1, msg=setting)
+                self.assertAlmostEqual(own / expected, 1, delta=0.1, msg=(setting, counted, predicted))
 
 
 @unittest.skipUnless(TORCHRUN, "found no torchrun")

@@ -70,6 +70,14 @@ TEST(Check, PrintsWhatANodeSends) {
               ContainsRegex("CPUs +336.0 +16.0"));
 }
 
+TEST(Check, WarnsOfGroupsThatStraddleNodes) {
+  const Printed printed =
+      run_check("train_batch_size: 6, zero_optimization: {stage: 2, mics_shard_size: 2}",
+                {"--params=1B", "--ranks=6", "--ranks-per-node=3"});
+  EXPECT_THAT(printed.err, HasSubstr("groups of 2 ranks straddle nodes of 3"));
+  EXPECT_THAT(printed.out, Not(HasSubstr("GPUs")));
+}
+
 TEST(Check, JudgesASizeOfGroupsOnlyWhereItKnowsTheRanks) {
   const std::string config =
       "train_batch_size: 'auto', zero_optimization: {stage: 3, mics_shard_size: 8}";

@@ -18,7 +18,11 @@ target_compile_definitions(checkpoint_test
                            PRIVATE TESSERA_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint/fixtures")
 tessera_test(resume_test PCH torch SOURCES resume/*.cpp LINK engine_harness)
 
-tessera_test(property_test PCH torch SOURCES property/*.cpp LINK engine_harness)
+tessera_target(drawn_runs LIBRARY PCH torch LINK engine_harness
+               SOURCES property/draw*.cpp property/runs.cpp property/training.cpp)
+foreach(name property_test gpu_property_test)
+  tessera_test(${name} PCH torch SOURCES property/${name}.cpp LINK drawn_runs)
+endforeach()
 
 tessera_rank_test(reporting_test RANKS 1 2 PCH torch SOURCES reporting/*.cpp
                   LINK engine_harness tessera_monitor)

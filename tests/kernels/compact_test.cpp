@@ -180,13 +180,15 @@ TEST_P(Kernels, KeepCompactChangesThatAreFarBelowTheLastPlace) {
   constexpr int kSteps = 100;
   for (const StateFormat format : {StateFormat{16, 16}, StateFormat{24, 8}}) {
     for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
-      // A 200th of bf16's last place, or of a 255th of that.
-      const double rate = format.master_bits == 16 ? 0x1p-15 : 0x1p-22;
+      // A 256th of bf16's last place, or a 32nd of a correction's step.
+      const double rate = format.master_bits == 16 ? 0x1p-15 : 0x1p-20;
       Compact descent(backend(), Sgd{.lr = rate}, format, dtype, at::full({kNumel}, 1.5));
+      Compact from_zero(backend(), Sgd{.lr = 0x1p-28}, format, dtype, at::zeros({kNumel}));
       Compact decay(backend(), Adam{}, format, dtype, at::ones({kNumel}));
       decay.update(at::ones({kNumel}));
       for (int step = 0; step < kSteps; ++step) {
         descent.update(at::ones({kNumel}));
+        from_zero.update(at::ones({kNumel}));
         decay.update(at::zeros({kNumel}));
       }
       const auto mean = [](const at::Tensor& each) {
@@ -194,6 +196,7 @@ TEST_P(Kernels, KeepCompactChangesThatAreFarBelowTheLastPlace) {
       };
       EXPECT_NEAR((1.5 - mean(descent.master())) / (kSteps * rate), 1, 0.05)
           << format.master_bits << dtype;
+      EXPECT_NEAR(mean(from_zero.master()) / (kSteps * 0x1p-28), -1, 0.05);
       EXPECT_NEAR(mean(decay.moment(1)) / 1e-3, std::pow(0.999, kSteps), 0.005);
     }
   }
@@ -205,6 +208,7 @@ TEST_P(Kernels, LeaveCompactZerosInfinitiesAndNanAsTheyAre) {
   for (const int bits : {16, 24}) {
     for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
       Compact compact(backend(), Sgd{}, {bits, 32}, dtype, start);
+      if (bits == 24) compact.job.corrections.random_(-127, 128);  // As an edit leaves them.
       for (int step = 0; step < 20; ++step) compact.update(at::zeros_like(start));
       EXPECT_TRUE(compact.master().allclose(start, 0, 0, /*equal_nan=*/true)) << compact.master();
       compact.update(at::full_like(start, nan));

@@ -39,8 +39,8 @@ inline at::Tensor in_16_bits(const at::Tensor& values, at::ScalarType dtype,
 struct Master {
   at::Tensor value() const {
     const at::Tensor grid = grid_of(dtype);
-    const at::Tensor places = places_on(grid, weight) + correction * 257 / 65536;
-    return values_at(grid, places.clamp_min(0)).copysign(weight);
+    const at::Tensor places = places_on(grid, weight) + correction * weight.ne(0) * 257 / 65536;
+    return values_at(grid, places).copysign(weight);
   }
 
   at::ScalarType dtype;
@@ -53,7 +53,9 @@ inline Master master(const at::Tensor& values, at::ScalarType dtype, int bits,
   const at::Tensor chance = fraction(random, 16, 16);
   if (bits == 16) return {dtype, in_16_bits(values, dtype, chance), at::zeros_like(values)};
   const at::Tensor grid = grid_of(dtype);
-  const at::Tensor places = places_on(grid, values) + ((chance * 257).floor() - 128) / 65536;
+  at::Tensor places = places_on(grid, values);
+  if (dtype == at::kHalf) places = at::where(places < 1, (places + chance).floor(), places);
+  places += ((chance * 257).floor() - 128) / 65536;
   const at::Tensor nearest = (places + 0.5).floor();
   return {dtype, values_at(grid, nearest).copysign(values),
           ((places - nearest) * 65536 / 257).round().clamp(-127, 127)};

@@ -69,6 +69,20 @@ TEST(Search, TurnsAutomaticPlacementOffForItsOwnChoices) {
   EXPECT_THAT(subject_of(kBatch).overrides({0, none, none, 3}), IsEmpty());
 }
 
+TEST(Search, PlansWithCompactStateAndShardGroups) {
+  const auto planned = [](const std::string& more, int stage) {
+    const Subject subject = subject_of(std::string(kBatch) + "bf16: {enabled: true}, " + more);
+    return subject.planned({stage, none, none, 3})[MemoryTier::device];
+  };
+  const int64_t compact = planned("tessera: {master_bits: 16, moment_bits: 16}", 0);
+  EXPECT_EQ(planned("", 0) - compact, 8 * 32 * kMillion);
+  EXPECT_EQ(planned("zero_optimization: {stage: 1}, tessera: {shard_size: 2}", 3),
+            2 * planned("", 3));
+  const std::string secondary = "zero_optimization: {stage: 3, zero_hpz_partition_size: 2}";
+  EXPECT_EQ(planned(secondary, 3) - planned("", 3), 32 * kMillion);
+  EXPECT_EQ(planned(secondary, 2), planned("", 2));
+}
+
 TEST(Search, WithRoomFindsTheFastestOfEverything) {
   Machine machine{1000 * kMillion};
   const Search search = machine.search();

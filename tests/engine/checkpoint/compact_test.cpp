@@ -166,6 +166,19 @@ TEST(CompactState, IsSavedCompactlyAndConvertsOnLoad) {
   }
 }
 
+// Two ranks saved the fixture from such a run at stage 2 after 3 steps. It never changes.
+TEST(TheVersion2Fixture, LoadsWholeAndTrainsOn) {
+  Dictated resumed({.stage = 3, .dtype = at::kBFloat16}, with_bits(24, 8));
+  ASSERT_TRUE(resumed.engine.load_checkpoint(TESSERA_FIXTURES "/version2"));
+  const StateDict all = resumed.everything();
+  for (const auto& [name, sum] :
+       {std::pair("p2", 4998.69109153748), std::pair("p2.exp_avg", 4.67788696289062),
+        std::pair("p2.exp_avg_sq", 2.6793515086174)}) {
+    EXPECT_NEAR(all[name].to(at::kDouble).sum().item<double>() / sum, 1, 1e-12) << name;
+  }
+  resumed.train_until(4);
+}
+
 TEST(CompactState, TakesEditsAndFeedsTheEma) {
   for_each({{1, 3}, {Offload::none, Offload::cpu}, {Place::late}, {1}, {at::kBFloat16}},
            [](const Mode& mode) {
@@ -188,6 +201,8 @@ TEST(CompactState, TakesEditsAndFeedsTheEma) {
              EXPECT_TRUE(near(ema.state_dict()["p2"],
                               (before["p2"] + engine.get_parameter("p2")) / 2, 1e-7));
 
+             engine.with_gathered({"p2"}, [&] { run.model->weights[2].data().zero_(); });
+             EXPECT_EQ(engine.get_parameter("p2").count_nonzero().item<int>(), 0);
              engine.with_gathered({"p2"}, [&] { run.model->weights[2].data().fill_(3); });
              run.train_until(4);
              EXPECT_TRUE(near(engine.get_parameter("p2"), at::full({4999}, 3.0), 0x1p-7 + 2e-3));

@@ -17,6 +17,11 @@ using Manifest = nlohmann::json;
 /// Has every kind of state. It was saved inside a window, and has trained on since.
 class AnEditedManifest : public ::testing::Test {
  protected:
+  explicit AnEditedManifest(
+      const std::string& setting =
+          "tessera.optimizers.lamb={match: ['p1'], optimizer: {type: 'Lamb'}}")
+      : engine(Mode{.accumulation = 2, .dtype = at::kHalf}.engine(model, {setting})) {}
+
   void SetUp() override {
     SKIP_UNLESS(world_size() == 1);
     engine.register_state("order", {[] {
@@ -65,8 +70,7 @@ class AnEditedManifest : public ::testing::Test {
 
   TemporaryFolder folder;
   std::shared_ptr<Probe> model = std::make_shared<Probe>(std::vector<int64_t>{3, 3, 3});
-  Engine engine = Mode{.accumulation = 2, .dtype = at::kHalf}.engine(
-      model, {"tessera.optimizers.lamb={match: ['p1'], optimizer: {type: 'Lamb'}}"});
+  Engine engine;
   Ema ema{engine, 0.5};
   std::filesystem::path file;
   Manifest original;
@@ -90,6 +94,17 @@ TEST_F(AnEditedManifest, LoadsOrLeavesTheEngineAsItWasWhicheverValueIsWrong) {
 
 TEST_F(AnEditedManifest, LoadsWithTheNullThatEarlierReleasesWroteForARateOfNan) {
   EXPECT_FALSE(refuses("/optimizers//groups/0/lr", nullptr));
+}
+
+class AnEditedCompactManifest : public AnEditedManifest {
+ protected:
+  AnEditedCompactManifest() : AnEditedManifest("tessera.moment_bits=8") {}
+};
+
+TEST_F(AnEditedCompactManifest, IsRefusedWithoutTheExponentsOfAMoment) {
+  Manifest tensors = original["tensors"];
+  ASSERT_EQ(tensors.erase("exponents/moment1/p0"), 1);
+  EXPECT_TRUE(refuses("/tensors", tensors));
 }
 
 TEST_F(AnEditedManifest, IsRefusedWhereItWouldTrainWronglyOrNeverFinishLoading) {

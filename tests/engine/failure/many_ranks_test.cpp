@@ -96,9 +96,9 @@ TEST(ARankOverTcp, ConnectsToItsNeighboursAloneForControlAndSmallSums) {
     EXPECT_TRUE(
         world.all_gather(at::scalar_tensor(world.rank())).equal(at::arange(kRanks, at::kFloat)));
     world.broadcast(at::zeros({9999}), 3);
-    // Nine neighbours, each for the exchanges and for the watch; the listener, and the store, which
-    // rank 0 serves.
-    EXPECT_LE(open_sockets() - inherited, 2 * 9 + 2 + (world.rank() == 0 ? 2 * kRanks : 0));
+    // Each of nine neighbours has one for the exchanges, and one for the watch, or two if both have
+    // dialled. The last is the listener.
+    EXPECT_LE(open_sockets() - inherited, 3 * 9 + 1);
     world.barrier();
   };
   EXPECT_EQ(Forks(kRanks, run, {.shared_memory = false}).wait(), std::vector(kRanks, 0));
@@ -118,6 +118,15 @@ TEST(ARankOverTcp, ClosesTheConnectionsOfAnEngineWithIt) {
     }
   };
   EXPECT_EQ(Forks(2, run, {.shared_memory = false}).wait(), std::vector(2, 0));
+}
+
+TEST(RanksInAnyOrderOnTheirMachines, GetRank0sWeightsInEveryShardGroup) {
+  const auto run = [](const World& world) {
+    const auto model = seeded<Mlp>(world.rank());
+    Engine engine = Mode{.stage = 3}.engine(model, {"tessera.shard_size=node"}, {.world = world});
+    EXPECT_TRUE(same_weights(engine.state_dict(), *seeded<Mlp>(0), 0));
+  };
+  EXPECT_EQ(Forks(4, run, {}, {0, 1, 1, 0}).wait(), std::vector(4, 0));
 }
 
 TEST(RanksOnUnevenMachines, ReduceAndGatherThroughRelays) {

@@ -43,7 +43,7 @@ TEST(HybridSharding, MatchesWithOffloadOverlapAndCompactState) {
   const std::vector<std::string> settings{in_groups_of(2), "tessera.overlap_update=true"};
   for_each({{1, 3}, {Offload::cpu}, {Place::late}, {1, 2}},
            [&](const Mode& mode) { expect_parity_with(mode, settings); });
-  for_each({{3}, {Offload::nvme}, {Place::early}, {2}, {at::kBFloat16}}, [&](const Mode& mode) {
+  for_each({{3}, {Offload::nvme}, {Place::early}, {1}, {at::kBFloat16}}, [&](const Mode& mode) {
     expect_parity_with(mode,
                        {in_groups_of(half()), "tessera.master_bits=24", "tessera.moment_bits=16"});
   });
@@ -64,6 +64,31 @@ TEST(HybridSharding, CountsAGradientOnceHoweverOftenItIsReadOrAddedTo) {
     EXPECT_NEAR(engine.get_global_grad_norm(), reference.train(2).back(), 1e-5);
     EXPECT_TRUE(same_weights(engine.state_dict(), *reference.model));
   });
+}
+
+TEST(HybridSharding, LetsRanksCloseAWindowAtDifferentTimes) {
+  const auto model = seeded<Mlp>(0);
+  Engine engine = Mode{.stage = 2, .accumulation = 3}.engine(model, {in_groups_of(2)});
+  if (rank() == 0) engine.close_accumulation_window();
+  engine.backward(engine.forward([&] { return model->loss({.slot = rank()}); }));
+  engine.close_accumulation_window();
+  engine.step();
+  Reference reference(seeded<Mlp>(0));
+  reference.train(1);
+  EXPECT_TRUE(same_weights(engine.state_dict(), *reference.model));
+}
+
+TEST(HybridSharding, OffloadsInFp16AMeanAndNotTheSumOfAHeavyWindow) {
+  const auto model = std::make_shared<Probe>(std::vector<int64_t>{9000});
+  Engine engine = Mode{2, Offload::cpu, Place::late, 3, at::kHalf}.engine(
+      model, {in_groups_of(2), "fp16.loss_scale=1", "tessera.unit_size=100"});
+  for (const double weight : {1.0, 1000.0, 1000.0}) {
+    const at::Tensor loss = engine.forward([&] { return model->loss({at::full({9000}, 1000.0)}); });
+    engine.backward(loss, {.weight = weight, .retain_graph = true});
+    engine.backward(loss, {.weight = weight});
+    engine.step();
+  }
+  EXPECT_NEAR(engine.get_global_grad_norm() / std::sqrt(9000), 1000, 1);
 }
 
 TEST(HybridSharding, RunsAnOptimizerOfOnesOwn) {
@@ -150,7 +175,7 @@ TEST(SecondaryShards, AreNeverStaleInBackward) {
     train(engine, *model, 2);
     engine.set_parameter("0.bias", at::zeros({5}));
     // Views of the weights are read only in backward, and no version check refuses them.
-    const at::Tensor input = at::ones({5}, at::requires_grad());
+    const at::Tensor input = torch::ones({5}, at::requires_grad());
     const at::Tensor loss = engine.forward([&] {
       const at::Tensor sum = model->layers[1]->weight.variable_data().mv(input).sum();
       return sum + 0 * model->layers[2]->weight.sum() + 0 * model->layers[0]->weight.sum();

@@ -113,9 +113,11 @@ int draw_divisor(Dice& dice, int number) {
 
 void draw_groups(Dice& dice, Leg& leg) {
   const int machines = dice.one_in(2) ? dice.between(1, leg.ranks) : 1;
-  const bool in_turns = dice.one_in(3);
-  for (int rank = 0; machines > 1 && rank < leg.ranks; ++rank) {
-    leg.machines.push_back(in_turns ? rank % machines : rank * machines / leg.ranks);
+  for (int rank = 0; machines > 1 && rank < leg.ranks; ++rank)
+    leg.machines.push_back(rank * machines / leg.ranks);
+  if (dice.one_in(2)) {
+    for (int last = static_cast<int>(leg.machines.size()) - 1; last > 0; --last)
+      std::swap(leg.machines[last], leg.machines[dice.between(0, last)]);
   }
   int size = leg.ranks;
   if (leg.ranks % machines == 0 && dice.one_in(4)) {

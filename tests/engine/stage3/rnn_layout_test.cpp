@@ -81,5 +81,23 @@ TEST(RnnWeights, LieAsTheDeviceWantsThemAndTrainAsEver) {
   });
 }
 
+TEST(RnnWeights, ResumeWithCompactMomentsThoughTheyLieAcrossBlocks) {
+  torch::Library device(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
+  device.impl("_cudnn_rnn_flatten_weight", TORCH_FN(flatten_like_cudnn));
+  for (const Mode& mode : {Mode{.stage = 1}, Mode{.stage = 3, .offload = Offload::nvme}}) {
+    const TemporaryFolder folder = TemporaryFolder::shared();
+    const auto model = seeded<Recurrences>(0);
+    Engine engine = mode.engine(model, {"tessera.moment_bits=8"});
+    Reference reference(seeded<Recurrences>(0));
+    expect_parity(engine, *model, reference, 2, 2e-3);
+    engine.save_checkpoint(folder.path());
+    train(engine, *model, 2);
+    const StateDict expected = engine.state_dict();
+    engine.load_checkpoint(folder.path());
+    train(engine, *model, 2);
+    EXPECT_TRUE(identical(engine.state_dict(), expected));
+  }
+}
+
 }  // namespace
 }  // namespace tessera::testing

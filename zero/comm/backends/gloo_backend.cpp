@@ -37,15 +37,26 @@ void abort_gloo(Gloo& group) {
 }  // namespace
 
 std::unique_ptr<Group> connect_gloo(HostTransport& transport, int tag) {
-  const auto connect = [&transport, tag, count = std::make_shared<int>()](const Partition& ranks) {
+  const auto connect = [&transport, tag](const Partition& ranks) {
+    const auto from_rank_0 = [&](void* data, size_t bytes) {
+      transport.share({static_cast<char*>(data), bytes}, tag)[0].copy(static_cast<char*>(data),
+                                                                      bytes);
+    };
+    Rendezvous rendezvous{.rank = transport.rank(),
+                          .size = transport.size(),
+                          .host = transport.address(),
+                          .broadcast = from_rank_0,
+                          .timeout = transport.timeout()};
+    const Meeting meeting = meet(rendezvous);
     const BlockSigpipe quiet;
     const auto options = Gloo::Options::create(transport.timeout());
     options->threads = 1;
     options->devices.push_back(Gloo::createDeviceForHostname(transport.address()));
-    const auto store = c10::make_intrusive<c10d::PrefixStore>(
-        c10::str("gloo/", tag, "/", (*count)++, "/", ranks.part()), transport.store());
+    const auto store =
+        c10::make_intrusive<c10d::PrefixStore>(c10::str(ranks.part()), meeting.store);
     const auto group = c10::make_intrusive<Gloo>(store, ranks.place(), ranks.size(), options);
     transport.on_abort([group] { abort_gloo(*group); });
+    transport.share("", tag);  // Rank 0 may then close the store.
     return c10::intrusive_ptr<c10d::Backend>(group);
   };
   return std::make_unique<C10dGroup>(connect(transport.everyone()), transport, tag, connect);

@@ -4,6 +4,7 @@
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/minimum.h>
 
+#include <bit>
 #include <vector>
 
 namespace tessera::zero {
@@ -182,15 +183,15 @@ void HostGroup::all_reduce(const at::Tensor& tensor, ReduceOp op) {
   if (is_narrow) tensor.copy_(wide);
 }
 
-// Down a binomial tree, whose ranks are counted from the root.
+// Down a binomial tree, whose ranks are counted from the root. Its longest hops come first, when
+// few ranks make them.
 void HostGroup::broadcast(const at::Tensor& tensor, int root) {
   const int own = (rank() - root + size()) % size();
-  for (int reached = 1; reached < size(); reached *= 2) {
+  for (auto hop = static_cast<int>(std::bit_floor<unsigned>(size() - 1)); hop > 0; hop /= 2) {
     std::vector<at::Tensor> sends(size());
     std::vector<at::Tensor> receives(size());
-    if (own < reached && own + reached < size()) sends[(rank() + reached) % size()] = tensor;
-    if (own >= reached && own < 2 * reached)
-      receives[(rank() - reached + size()) % size()] = tensor;
+    if (own % (2 * hop) == 0 && own + hop < size()) sends[(rank() + hop) % size()] = tensor;
+    if (own % (2 * hop) == hop) receives[(rank() - hop + size()) % size()] = tensor;
     exchange_(sends, receives);
   }
 }

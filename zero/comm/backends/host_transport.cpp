@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <utility>
 
@@ -32,9 +33,9 @@ HostTransport::HostTransport(const Rendezvous& rendezvous)
   if (size_ == 1) return;
   Rendezvous settled = rendezvous;
   settled.timeout = timeout_;
+  Meeting meeting;  // Rank 0's store must last until every rank has read from it.
   try {
-    const Meeting meeting = meet(settled);
-    store_ = meeting.store;
+    meeting = meet(settled);
     tcp_ = std::make_unique<TcpLinks>(meeting, settled);
     watch_ = std::make_unique<RankWatch>(*tcp_, rank_, size_);
   } catch (const Error&) {
@@ -94,6 +95,9 @@ void HostTransport::complete(int tag, Transfer& transfer, int64_t number) {
     }
   } catch (const LinkFailure& failure) {
     fail(watch_->investigate(failure));
+  } catch (const Error& error) {
+    abort(c10::str("rank ", rank_, " failed in an exchange: ", error.what()));
+    throw;
   }
   if (has_napped) watch_->end_wait(tag);
 }
@@ -165,17 +169,19 @@ void HostTransport::release(int tag) {
   if (tcp_) tcp_->release(tag);
 }
 
-void HostTransport::abort(const std::string& reason) {
+void HostTransport::abort(const std::string& reason, bool timed_out) {
   std::unique_lock lock(mutex_);
   if (size_ == 1 || !aborted_.empty()) return;
   aborted_ = reason;
   const std::vector<std::function<void()>> releases = std::exchange(releases_, {});
   lock.unlock();
-  // If a rank has ended, that is the likelier cause of a library's failure.
-  watch_->announce(watch_->heard(INT64_MAX).value_or(Blame{rank_}));
+  watch_->give_up(timed_out);
   if (rings_) rings_->leave();
   tcp_->leave();
-  for (const auto& release : releases) release();
+  // NCCL's abort of one communicator may wait for a kernel of another.
+  std::vector<std::jthread> others;
+  for (size_t i = 1; i < releases.size(); ++i) others.emplace_back(releases[i]);
+  if (!releases.empty()) releases.front()();
 }
 
 void HostTransport::on_abort(std::function<void()> release) {
@@ -186,14 +192,13 @@ void HostTransport::on_abort(std::function<void()> release) {
 }
 
 void HostTransport::fail(Blame blame) {
-  watch_->announce(blame);
   const double seconds = std::chrono::duration<double>(timeout()).count();
   abort(blame.waiter >= 0
             ? c10::str("rank ", blame.waiter, " waited ", seconds, " s for rank ", blame.rank,
                        ", which has stalled or has not reached this call; if it is only slow, "
                        "raise WorldOptions::timeout or the command's --timeout")
             : c10::str("rank ", rank_, " lost rank ", blame.rank,
-                       ", which has ended or failed; see its output"));
+                       ", which has ended, failed or lost another rank; see its output"));
   const std::lock_guard lock(mutex_);
   throw PeerError(aborted_);
 }

@@ -39,9 +39,8 @@ class HostTransport {
   bool is_one_machine() const { return machines().part_count() == 1; }
   std::chrono::milliseconds timeout() const { return timeout_; }
   int64_t buffer_bytes() const { return rings_ ? rings_->bytes() : 0; }
-  // These two only where there are several ranks.
+  /// Only where there are several ranks.
   const std::string& address() const { return tcp_->address(); }
-  const c10::intrusive_ptr<c10d::Store>& store() const { return store_; }
   void set_timeout(std::chrono::milliseconds timeout);
 
   /// Blocks. Threads may exchange at the same time under different tags. Tag 0 is the caller's.
@@ -66,9 +65,10 @@ class HostTransport {
   /// Closes the connections of a tag that is not used again.
   void release(int tag);
 
-  /// Closes the connections for good, so that no rank goes on waiting for this one.
-  void abort(const std::string& reason);
-  /// `release` runs once the transport is aborted, on the thread that does it, and must not throw.
+  /// Closes the connections for good, so that no rank goes on waiting for this one. If it has
+  /// `timed_out` in a library, it finds out for whom.
+  void abort(const std::string& reason, bool timed_out = false);
+  /// `release` runs once the transport is aborted, before that call returns, and must not throw.
   void on_abort(std::function<void()> release);
   /// Throws `PeerError`, with the reason, if the transport has been aborted.
   void require_connection();
@@ -82,7 +82,6 @@ class HostTransport {
   int rank_;
   int size_;
   std::atomic<std::chrono::milliseconds> timeout_;
-  c10::intrusive_ptr<c10d::Store> store_;  ///< Rank 0's serves the ranks that still connect.
   std::unique_ptr<TcpLinks> tcp_;
   std::unique_ptr<RankWatch> watch_;
   std::atomic<int64_t> control_messages_ = 0;

@@ -85,7 +85,7 @@ void NcclWatchdog::watch() noexcept {
     if (!trouble) return;
     // A program that makes no further collective call would not learn of it.
     TORCH_WARN("tessera: ", *trouble, ". The weights on its GPU are undefined.");
-    transport_.abort(*trouble);
+    transport_.abort(*trouble, /*timed_out=*/true);
   } catch (const c10::Error& error) {
     transport_.abort(
         c10::str("rank ", transport_.rank(), "'s GPU failed: ", error.what_without_backtrace()));

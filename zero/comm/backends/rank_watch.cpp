@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <set>
+#include <stdexcept>
 #include <utility>
 
 #include "tessera/error.h"
@@ -15,15 +16,18 @@ namespace {
 
 /// A rank that takes longer to answer is taken for stopped.
 constexpr std::chrono::milliseconds kAnswerPatience(1000);
-/// To connect, which the system answers for any rank that is there.
-constexpr std::chrono::milliseconds kDialPatience(30'000);
 
 }  // namespace
 
 RankWatch::RankWatch(TcpLinks& links, int rank, int size)
     : links_(links), rank_(rank), size_(size), stop_(eventfd(0, EFD_CLOEXEC)) {
+  if (!stop_) throw std::runtime_error("it can open no further file");
   for (int other = rank + 1; other < size; ++other) {
-    if (is_neighbour(other)) add_line(other, links.dial(other, TcpLinks::kWatchTag, kDialPatience));
+    if (!is_neighbour(other)) continue;
+    add_line(other, links.dial(other, TcpLinks::kWatchTag));
+    if (lines_.back().socket) continue;
+    throw std::runtime_error("rank " + std::to_string(other) + " does not answer at " +
+                             links.place_of(other) + "; GLOO_SOCKET_IFNAME chooses that address");
   }
   thread_ = std::thread([this] { run(); });
 }
@@ -41,14 +45,9 @@ bool RankWatch::is_neighbour(int rank) const {
 void RankWatch::run() {
   pthread_setname_np(pthread_self(), "tessera-watch");
   while (true) {
-    std::vector<pollfd> sockets;
     std::unique_lock lock(mutex_);
-    try {
-      listen();
-      sockets = links_.incoming();
-    } catch (const Error&) {
-      // No file can be opened for now. An exchange that needs one reports that.
-    }
+    listen();
+    std::vector<pollfd> sockets = links_.incoming();
     for (const Line& line : lines_) sockets.push_back({line.socket.get(), POLLIN, 0});
     lock.unlock();
     sockets.push_back({stop_.get(), POLLIN, 0});
@@ -69,7 +68,12 @@ RankWatch::Line& RankWatch::line_to(int rank, std::unique_lock<std::mutex>& lock
     return *found;
   }
   lock.unlock();
-  Socket socket = links_.dial(rank, TcpLinks::kWatchTag, kDialPatience);
+  Socket socket;
+  try {
+    socket = links_.dial(rank, TcpLinks::kWatchTag);
+  } catch (const Error&) {
+    // Without a file to spare, it cannot tell that rank from a lost one.
+  }
   lock.lock();
   add_line(rank, std::move(socket));
   return lines_.back();
@@ -121,6 +125,8 @@ std::optional<Blame> RankWatch::heard(int64_t exchange) {
 
 bool RankWatch::is_there(int rank) {
   std::unique_lock lock(mutex_);
+  // Its neighbours would have told of its end.
+  if (!news_ && !is_neighbour(rank)) return true;
   return static_cast<bool>(line_to(rank, lock).socket);
 }
 
@@ -144,7 +150,7 @@ Blame RankWatch::investigate(const LinkFailure& failure) {
     const bool is_near = is_neighbour(failure.peer);
     listen_until([&] { return has_verdict() || (is_near && !line.socket); }, 2 * kNap, lock);
   }
-  for (std::set<int> asked{rank_}; failure.silent && !has_verdict();) {
+  for (std::set<int> asked; failure.silent && !has_verdict();) {
     const int suspect = blame.rank;
     asked.insert(suspect);
     answers_.erase(suspect);
@@ -155,17 +161,22 @@ Blame RankWatch::investigate(const LinkFailure& failure) {
                  kAnswerPatience, lock);
     if (!line.socket) blame.waiter = -1;
     const int next = answers_.contains(suspect) ? answers_[suspect] : -1;
-    if (next < 0 || asked.contains(next)) break;
+    if (next < 0 || next == rank_) break;
     blame.rank = next;
+    if (asked.contains(next)) break;
   }
   spread({.blame = blame});
   return news_->blame;
 }
 
-void RankWatch::announce(Blame blame) {
-  const std::lock_guard lock(mutex_);
+void RankWatch::give_up(bool timed_out) {
+  std::unique_lock lock(mutex_);
   listen();
-  spread({.blame = blame});
+  if (!timed_out || news_ || waits_.empty())
+    return spread({.blame = news_ ? news_->blame : Blame{rank_}});
+  const int awaited = waits_.front().second;
+  lock.unlock();
+  investigate({awaited, /*silent=*/true});
 }
 
 }  // namespace tessera::zero

@@ -34,6 +34,7 @@ struct Blame {
 /// See Note [Who is to blame]. Thread-safe.
 class RankWatch {
  public:
+  /// Throws `std::runtime_error` if a neighbour cannot be reached.
   RankWatch(TcpLinks& links, int rank, int size);
   RankWatch(const RankWatch&) = delete;
   RankWatch& operator=(const RankWatch&) = delete;
@@ -53,8 +54,9 @@ class RankWatch {
 
   /// The cause of a failure of this rank's. It may take a second to find.
   Blame investigate(const LinkFailure& failure);
-  /// Tells all ranks, unless they are being told of another.
-  void announce(Blame blame);
+  /// Tells all ranks that this one gives up, unless they are being told of another. If it has
+  /// `timed_out` in a library, or if a rank has ended, the cause is likely to be that other one.
+  void give_up(bool timed_out);
 
  private:
   struct Word {

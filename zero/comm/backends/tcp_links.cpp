@@ -2,11 +2,13 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <random>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "tessera/error.h"
 #include "zero/comm/message.h"
 
 namespace tessera::zero {
@@ -16,6 +18,8 @@ using Clock = std::chrono::steady_clock;
 
 /// Connections that have not said whose they are. Past this many, the oldest is closed.
 constexpr size_t kMostUngreeted = 256;
+/// The system answers a call for any rank that is there, however busy.
+constexpr std::chrono::milliseconds kDialPatience(30'000);
 
 std::string own_address(const Meeting& meeting) {
   const char* variable = std::getenv("GLOO_SOCKET_IFNAME");
@@ -39,7 +43,8 @@ bool pump_socket(int socket, int peer, bool sending, std::span<std::byte>& buffe
 }  // namespace
 
 // Rank 0 makes one list of all addresses, so that the store serves each rank only once.
-TcpLinks::TcpLinks(const Meeting& meeting, const Rendezvous& rendezvous) : rank_(rendezvous.rank) {
+TcpLinks::TcpLinks(const Meeting& meeting, const Rendezvous& rendezvous)
+    : rank_(rendezvous.rank), dial_patience_(std::min(rendezvous.timeout, kDialPatience)) {
   const std::string address = own_address(meeting);
   listener_ = Socket::listening_at(address);
   const auto key_of = [](int rank) { return "listens/" + std::to_string(rank); };
@@ -57,10 +62,15 @@ TcpLinks::TcpLinks(const Meeting& meeting, const Rendezvous& rendezvous) : rank_
   meeting.store->set("directory", pack(directory_));
 }
 
-Socket TcpLinks::dial(int peer, int tag, std::chrono::milliseconds timeout) const {
-  Socket socket = Socket::connected_to(directory_.addresses[peer], directory_.ports[peer], timeout);
+Socket TcpLinks::dial(int peer, int tag) const {
+  Socket socket =
+      Socket::connected_to(directory_.addresses[peer], directory_.ports[peer], dial_patience_);
   const Greeting greeting{directory_.token, rank_, tag};
   return socket.send_at_once(&greeting, sizeof(greeting)) ? std::move(socket) : Socket();
+}
+
+std::string TcpLinks::place_of(int peer) const {
+  return directory_.addresses[peer] + " port " + std::to_string(directory_.ports[peer]);
 }
 
 void TcpLinks::accept_calls() {
@@ -82,18 +92,24 @@ void TcpLinks::accept_calls() {
 
 std::vector<std::pair<int, Socket>> TcpLinks::take_watch_calls() {
   const std::lock_guard lock(mutex_);
-  accept_calls();
+  try {
+    can_accept_ = true;
+    accept_calls();
+  } catch (const Error&) {
+    can_accept_ = false;  // No file can be opened for now. An exchange that needs one reports that.
+  }
   return std::exchange(watch_calls_, {});
 }
 
 std::vector<pollfd> TcpLinks::incoming() {
   const std::lock_guard lock(mutex_);
+  if (!can_accept_) return {};
   std::vector<pollfd> sockets{{listener_.get(), POLLIN, 0}};
   for (const Socket& socket : ungreeted_) sockets.push_back({socket.get(), POLLIN, 0});
   return sockets;
 }
 
-int TcpLinks::connection(int peer, int tag, std::chrono::milliseconds timeout) {
+int TcpLinks::connection(int peer, int tag) {
   std::unique_lock lock(mutex_);
   if (peer < rank_ && !connections_.contains({tag, peer})) accept_calls();
   if (const auto found = connections_.find({tag, peer}); found != connections_.end()) {
@@ -101,7 +117,7 @@ int TcpLinks::connection(int peer, int tag, std::chrono::milliseconds timeout) {
   }
   if (peer < rank_) return -1;
   lock.unlock();
-  Socket socket = dial(peer, tag, timeout);
+  Socket socket = dial(peer, tag);
   if (!socket) throw LinkFailure{peer};
   lock.lock();
   return (connections_[{tag, peer}] = std::move(socket)).get();
@@ -119,7 +135,7 @@ void TcpLinks::exchange(int tag, Buffers sends, Buffers receives, std::chrono::m
   for (std::vector<pollfd> busy; !peers.empty(); busy.clear()) {
     bool moved = false;
     for (auto& [peer, socket] : peers) {
-      if (socket < 0) socket = connection(peer, tag, timeout);
+      if (socket < 0) socket = connection(peer, tag);
       // Only after another look, since a rank may have left behind all that was wanted of it.
       if (left_ || (socket < 0 && peer == gone)) throw LinkFailure{peer};
       if (socket < 0) continue;

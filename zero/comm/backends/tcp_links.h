@@ -40,8 +40,11 @@ class TcpLinks {
   void leave();
 
   /// Not open if the rank refuses it, or does not answer in time.
-  Socket dial(int peer, int tag, std::chrono::milliseconds timeout) const;
-  /// Those that other ranks have made under `kWatchTag` since the last call, each with its rank.
+  Socket dial(int peer, int tag) const;
+  /// Its address and port.
+  std::string place_of(int peer) const;
+  /// Those that other ranks have made under `kWatchTag` since the last call, each with its rank. It
+  /// does not throw.
   std::vector<std::pair<int, Socket>> take_watch_calls();
   /// What to poll for further calls.
   std::vector<pollfd> incoming();
@@ -64,13 +67,15 @@ class TcpLinks {
 
   void accept_calls();
   /// -1 while that rank has not called.
-  int connection(int peer, int tag, std::chrono::milliseconds timeout);
+  int connection(int peer, int tag);
 
   int rank_;
+  std::chrono::milliseconds dial_patience_;
   Socket listener_;
   Directory directory_;
   std::atomic<bool> left_ = false;
   std::mutex mutex_;
+  bool can_accept_ = true;
   std::vector<Socket> ungreeted_;
   std::map<std::pair<int, int>, Socket> connections_;  ///< By tag and rank.
   std::vector<std::pair<int, Socket>> watch_calls_;
