@@ -101,7 +101,7 @@ def choose_jobs(options, refuse):
     possible = [
         name
         for name, each in CONTESTANTS.items()
-        if not (each.kind == "gloo" if on_gpu else each.kind == "fsdp2" and each.offloads)
+        if not (each.kind == "tcp" if on_gpu else each.kind == "fsdp2" and each.offloads)
     ]
     jobs = []
     for job in (job for name, job in JOBS.items() if name in names):

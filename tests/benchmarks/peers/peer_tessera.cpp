@@ -40,7 +40,7 @@ struct Arguments {
   bool cuda = false;
   bool offload = false;
   bool recompute = false;
-  bool gloo = false;
+  bool tcp = false;
   bool floor = false;
   bool first_update = false;
   bool served = false;
@@ -62,7 +62,7 @@ std::optional<Arguments> parse(int argc, char** argv) {
   add("cuda", po::bool_switch(&to.cuda), "compute on the local rank's GPU");
   add("offload", po::bool_switch(&to.offload), "offload the optimizer, and at stage 3 the weights");
   add("recompute", po::bool_switch(&to.recompute), "keep only the blocks' inputs");
-  add("gloo", po::bool_switch(&to.gloo), "use no shared memory");
+  add("tcp", po::bool_switch(&to.tcp), "use no shared memory");
   add("floor", po::bool_switch(&to.floor), "forward, backward and a barrier, without an engine");
   add("first-update", po::bool_switch(&to.first_update),
       "a floor of one rank makes the first update, and tells the first two gradient norms");
@@ -135,7 +135,7 @@ void make_first_update(const std::vector<at::Tensor>& parameters, double norm, d
 class Contestant {
  public:
   explicit Contestant(const Arguments& arguments)
-      : world_(World::from_environment({.shared_memory = !arguments.gloo})),
+      : world_(World::from_environment({.shared_memory = !arguments.tcp})),
         spec_(models::GptSpec::parse(arguments.model, arguments.seq_len)),
         device_(arguments.cuda ? at::Device(at::kCUDA, world_.local_rank()) : at::kCPU),
         overlaps_(arguments.cuda && arguments.offload),

@@ -106,7 +106,7 @@ def command_of(job, contestant, options, meeting):
     switches = {
         "--serve": True,
         "--floor": contestant.kind == "floor",
-        "--gloo": contestant.kind == "gloo",
+        "--tcp": contestant.kind == "tcp",
         "--offload": contestant.offloads,
         "--bf16": job.bf16,
         "--recompute": job.recompute,

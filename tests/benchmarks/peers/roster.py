@@ -17,7 +17,7 @@ class Contestant:
 
     @property
     def is_ours(self):
-        return self.kind in ("floor", "tessera", "gloo", "fused", "stream")
+        return self.kind in ("floor", "tessera", "tcp", "fused", "stream")
 
     @property
     def stage(self):
@@ -33,7 +33,7 @@ def _of_mode(mode, ours, theirs, *others):
         Contestant(f"tessera-{mode}", "tessera", mode, ours),
         Contestant(f"deepspeed-{mode}", "deepspeed", mode, theirs),
         *(Contestant(name, kind, mode, size) for name, kind, size in others),
-        Contestant(f"tessera-{mode}-gloo", "gloo", mode, ours),
+        Contestant(f"tessera-{mode}-tcp", "tcp", mode, ours),
     ]
 
 
@@ -112,7 +112,7 @@ class Job:
         return self.ranks * (process + activations + bytes_each * self.parameters)
 
 
-_DIRECT = _names(TRAINERS, lambda each: each.kind not in ("gloo", "python"))
+_DIRECT = _names(TRAINERS, lambda each: each.kind not in ("tcp", "python"))
 _TINY = Job("tensors-200", layers=17, width=16, heads=2, vocab=256, seq_len=16, rounds=9, steps=3)
 _TINY = replace(_TINY, contestants=_names(TRAINERS, lambda each: each.kind in ("floor", "tessera")))
 _SLOW = {"rounds": 3, "steps": 1, "lead_in": 0, "contestants": _DIRECT}
@@ -149,7 +149,7 @@ def comparisons(contestants):
     bundles = [[(floor,) for floor in floors]]
     for mode in dict.fromkeys(each.mode for each in others):
         members = [each for each in others if each.mode == mode]
-        ours = [each for each in members if each.kind in ("tessera", "gloo", "fused")]
+        ours = [each for each in members if each.kind in ("tessera", "tcp", "fused")]
         rivals = floors + [each for each in members if each not in ours]
         pairs = [(own, rival) for own in ours for rival in rivals]
         bundles.append(pairs or [(each, *floors) for each in members])

@@ -66,8 +66,8 @@ def training_rows(results):
         own = f"tessera-{mode}"
         yield against("Time over the floor", results, "floor", own, "<=", limit)
     for mode in MODES:
-        own = f"tessera-{mode}-gloo"
-        yield against_best("Speed over the best peer, on Gloo", results, own, mode, ">=", 1)
+        own = f"tessera-{mode}-tcp"
+        yield against_best("Speed over the best peer, over TCP", results, own, mode, ">=", 1)
     for mode in MODES[4:]:
         pair = f"tessera-{mode}", f"deepspeed-{mode}"
         yield against("Speed of step() with offload", results, *pair, ">=", 4, figure="update")
@@ -77,7 +77,7 @@ def training_rows(results):
     for kind, subject in kinds.items():
         for mode in MODES:
             yield memory_row(results, f"tessera-{mode}", mode, kind, subject)
-            yield memory_row(results, f"tessera-{mode}-gloo", mode, kind, subject)
+            yield memory_row(results, f"tessera-{mode}-tcp", mode, kind, subject)
 
 
 def adamw_rows(results):

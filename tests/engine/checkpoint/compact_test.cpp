@@ -23,8 +23,9 @@ struct Dictated {
       for (const int64_t size : sizes) {
         const Batch batch{.step = engine.global_steps()};
         const at::Tensor values =
-            (batch.normal({size}) * 16).round() * (batch.normal({size}, 1).round() - 6).exp2();
-        gradients.push_back(values * (engine.rank() == 0 ? 1 : 0));
+            (batch.normal({size}) * 8).round() * (batch.normal({size}, 1).round() - 6).exp2();
+        // Offloaded gradients leave the device as a 16-bit mean, here of up to three ranks.
+        gradients.push_back(values * (engine.rank() == 0 ? 3 : 0));
       }
       engine.backward(engine.forward([&] { return model->loss(gradients); }));
       ASSERT_EQ(engine.step(), StepResult::applied);
@@ -166,7 +167,7 @@ TEST(CompactState, IsSavedCompactlyAndConvertsOnLoad) {
   }
 }
 
-// Two ranks saved the fixture from such a run at stage 2 after 3 steps. It never changes.
+// Two ranks saved the fixture from this model, at stage 2 after 3 steps. It never changes.
 TEST(TheVersion2Fixture, LoadsWholeAndTrainsOn) {
   Dictated resumed({.stage = 3, .dtype = at::kBFloat16}, with_bits(24, 8));
   ASSERT_TRUE(resumed.engine.load_checkpoint(TESSERA_FIXTURES "/version2"));
