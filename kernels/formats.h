@@ -5,7 +5,8 @@
 // TESSERA_FORMULA and
 //   I + - | I and I + - & int; left<N>(I), and right<N>(I), which shifts zeros in;
 //   at_least(I, int), at_most(I, int) and below(I, int), which all take a sign;
-//   choose(below(...), I, I) and filled(like, int);
+//   has_any(I, int bits), choose(below(...) or has_any(...), I, I) and filled(like, int);
+//   share_of(int whole, I), which rounds down and takes the low 16 bits as a fraction of 1;
 //   bits_of(V) and float_of(I), which keep the bits; truncated(V) and converted(I), which do not.
 //
 // Note [Stochastic rounding]
@@ -64,23 +65,23 @@ TESSERA_FORMULA I master_in_16_bits(const V& value, kernels::Dtype dtype, const 
 // master rounds to its weight under any rule for ties. A weight that is 0 or not finite has no use
 // for its correction, so an edit to such a value is exact.
 
-/// The one nearest to a position that lies `offset` past the halfway point before its weight.
+/// The one nearest to a position whose low bits count from the halfway point before its weight.
 template <class I>
 TESSERA_FORMULA I correction_at(const I& offset) {
-  return right<16>(left<8>(offset) - offset) - 127;
+  return share_of(255, offset) - 127;
 }
 
 /// The weight's bits, and the correction.
 template <class V, class I>
 TESSERA_FORMULA std::array<I, 2> master_in_24_bits(const V& value, kernels::Dtype dtype,
                                                    const I& random) {
-  const I within_a_step = right<8>(right<16>(random) + right<24>(random));
+  const I within_a_step = share_of(257, right<16>(random));
   I position = position_of(value, dtype);
   if (dtype == kernels::Dtype::fp16) {  // Its least weight is large enough to lose updates.
     position = choose(below(position, 1 << 16), (position + right<16>(random)) & 1 << 16, position);
   }
   position = position + within_a_step + (0x8000 - 128);
-  return {weight_at(position, value), correction_at(position & 0xffff)};
+  return {weight_at(position, value), correction_at(position)};
 }
 
 template <class I>
@@ -141,5 +142,5 @@ template <class I>
 TESSERA_FORMULA auto moment_of(const I& code, int slot, const I& floor) {
   if (slot != 0) return float_of(left<20>(code) + floor);
   const I bits = left<20>(code) & (kSignBit | 0x7f << 20);
-  return float_of(choose(below(code & 0x7f, 1), bits, bits + floor));
+  return float_of(choose(has_any(code, 0x7f), bits + floor, bits));
 }

@@ -58,6 +58,29 @@ HWY_INLINE auto below(I value, int32_t limit) {
   return hn::Lt(value, filled(value, limit));
 }
 
+template <class I>
+HWY_INLINE auto has_any(I value, int32_t bits) {
+  const hn::DFromV<I> d;
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  if constexpr (hn::MaxLanes(d) == 16) {  // Highway takes two instructions.
+    return hn::Mask<decltype(d)>{_mm512_test_epi32_mask(value.raw, filled(value, bits).raw)};
+  } else
+#endif
+    return hn::Gt(value & bits, hn::Zero(d));
+}
+
+template <class I>
+HWY_INLINE I share_of(int32_t whole, I fraction) {
+#if HWY_TARGET == HWY_SCALAR
+  return hn::ShiftRight<16>(whole * (fraction & 0xffff));
+#else
+  const hn::DFromV<I> d;
+  const hn::Repartition<uint16_t, decltype(d)> halves;
+  return hn::BitCast(
+      d, hn::MulHigh(hn::BitCast(halves, fraction), hn::BitCast(halves, filled(fraction, whole))));
+#endif
+}
+
 template <class Mask, class I>
 HWY_INLINE I choose(Mask mask, I yes, I no) {
   return hn::IfThenElse(mask, yes, no);
@@ -74,13 +97,6 @@ HWY_INLINE I right(I value) {
   return hn::BitCast(d,
                      hn::ShiftRight<Bits>(hn::BitCast(hn::RebindToUnsigned<decltype(d)>(), value)));
 }
-
-// For a block's exponent, which is no vector.
-template <int Bits>
-HWY_INLINE int32_t right(int32_t value) {
-  return static_cast<int32_t>(static_cast<uint32_t>(value) >> Bits);
-}
-HWY_INLINE int32_t at_least(int32_t value, int32_t least) { return std::max(value, least); }
 
 template <class V>
 HWY_INLINE auto bits_of(V value) {

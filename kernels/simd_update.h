@@ -107,67 +107,23 @@ HWY_INLINE void store_master(D d, hn::Vec<D> master, hn::Vec<Ints<D>> random,
   store_ints<uint8_t>(d, correction, job.corrections, at);
 }
 
-/// The largest of the even lanes and of the odd ones.
-template <class D>
-HWY_INLINE std::array<int32_t, 2> largest_of_pairs(D /*d*/, hn::Vec<D> pairs) {
-  if constexpr (hn::MaxLanes(D()) == 2) {
-    std::array<int32_t, 2> both;
-    hn::StoreU(pairs, D(), both.data());
-    return both;
-  } else {
-    const hn::Half<D> half;
-    return largest_of_pairs(half, Max(LowerHalf(half, pairs), UpperHalf(half, pairs)));
-  }
-}
-
-/// The largest lane of each, for about the cost of one.
-template <class D>
-HWY_INLINE std::array<int32_t, 2> largest_lanes(D d, hn::Vec<D> first, hn::Vec<D> second) {
-  if constexpr (hn::MaxLanes(D()) == 1) {
-    return {hn::GetLane(first), hn::GetLane(second)};
-  } else {
-    return largest_of_pairs(
-        d, hn::Max(hn::OddEven(second, first), hn::Reverse2(d, hn::OddEven(first, second))));
-  }
-}
+/// Each exponent at its place in an fp32. A broadcast from memory takes none of the vector units,
+/// which are what limits the loop for 8-bit moments.
+inline constexpr auto kFloors = [] {
+  std::array<int32_t, 256> floors{};
+  for (size_t exponent = 0; exponent < floors.size(); ++exponent)
+    floors[exponent] = static_cast<int32_t>(exponent) << 23;
+  return floors;
+}();
 
 template <int MomentBits, class D>
 HWY_INLINE hn::Vec<D> load_moment(D d, const PreparedUpdate& job, int slot, int64_t at) {
   if (MomentBits == 16) return load(d, {job.state[slot], Dtype::bf16}, at);
   const auto code = slot == 0 ? load_ints<int8_t>(d, job.state[slot], at)
                               : load_ints<uint8_t>(d, job.state[slot], at);
-  return moment_of(code, slot,
-                   filled(code, job.exponents[slot][static_cast<size_t>(at) / kBlockNumel] << 23));
-}
-
-/// A block's new values, before they are rounded.
-template <class D>
-struct Block {
-  static constexpr auto kStep = static_cast<int64_t>(hn::MaxLanes(D()));
-
-  std::array<hn::Vec<D>, kBlockNumel / kStep> master;
-  std::array<State<hn::Vec<D>>, kBlockNumel / kStep> state;
-};
-
-/// Of `vectors` vectors from `begin`, which are one block or the start of one.
-template <int MomentBits, class D, class RuleScalars>
-HWY_INLINE Block<D> next_block(D d, const RuleScalars& scalars, const PreparedUpdate& job,
-                               int64_t begin, int64_t vectors) {
-  Block<D> block;
-  HWY_UNROLL(2)
-  for (int64_t i = 0; i < vectors; ++i) {
-    const int64_t at = begin + i * block.kStep;
-    State<hn::Vec<D>> state{hn::Zero(d), hn::Zero(d), hn::Zero(d)};
-    if (MomentBits == 32) state = load_full_state(d, job, at);
-    HWY_UNROLL(2)
-    for (int slot = 0; slot < (MomentBits == 32 ? 0 : kMomentsOf<RuleScalars>); ++slot) {
-      state[slot] = load_moment<MomentBits>(d, job, slot, at);
-    }
-    block.master[i] =
-        next_weight(scalars, load_master(d, job, at), load_gradient(d, job, at), state);
-    block.state[i] = state;
-  }
-  return block;
+  return moment_of(
+      code, slot,
+      filled(code, kFloors[job.exponents[slot][static_cast<size_t>(at) / kBlockNumel]]));
 }
 
 template <class D>
@@ -176,42 +132,102 @@ HWY_INLINE hn::Vec<Ints<D>> random_from(D /*d*/, RandomBits bits, int64_t at) {
          static_cast<int32_t>(bits.at(at));
 }
 
-/// `random` is that of the block's first vector, and then that of the next block's.
-template <int MomentBits, int Moments, class D>
-HWY_INLINE void store_block(D d, const Block<D>& block, const PreparedUpdate& job, int64_t begin,
-                            int64_t vectors, hn::Vec<Ints<D>>& random) {
-  const Ints<D> di;
-  std::array<std::array<hn::Vec<Ints<D>>, kBlockNumel / Block<D>::kStep>, 2> rounded;
-  std::array<hn::Vec<Ints<D>>, 2> sizes{hn::Zero(di), hn::Zero(di)};
+HWY_INLINE hn::Vec<Ints<Body>> next_random(hn::Vec<Ints<Body>> random, RandomBits bits) {
+  return random + static_cast<int32_t>(bits.stride * kLanes);
+}
+
+/// As many blocks as a vector has lanes, whose 8-bit moments wait for their exponents. Its
+/// masters wait too, since their rounding would queue up behind the root and the quotient.
+struct Tile {
+  static constexpr int64_t kNumel = kLanes * kBlockNumel;
+
+  int64_t begin;
+  int64_t end;
+  HWY_ALIGN std::array<std::array<int32_t, kNumel>, 2> twelve_bits;
+  HWY_ALIGN std::array<float, kNumel> masters;
+};
+
+template <int MomentBits, class D, class RuleScalars>
+HWY_INLINE void update_compact_at(D d, const RuleScalars& scalars, const PreparedUpdate& job,
+                                  int64_t at, hn::Vec<Ints<D>> random, Tile& tile) {
+  constexpr int kCompact = MomentBits == 32 ? 0 : kMomentsOf<RuleScalars>;
+  State<hn::Vec<D>> state{hn::Zero(d), hn::Zero(d), hn::Zero(d)};
+  if (MomentBits == 32) state = load_full_state(d, job, at);
   HWY_UNROLL(2)
-  for (int64_t i = 0; i < vectors; ++i) {
-    const int64_t at = begin + i * block.kStep;
-    if (MomentBits == 32) store_full_state(d, block.state[i], job, at);
-    HWY_UNROLL(2)
-    for (int slot = 0; slot < (MomentBits == 32 ? 0 : Moments); ++slot) {
-      const auto moment = block.state[i][slot];
-      if (MomentBits == 16) {
-        store_ints<uint16_t>(d, moment_in_16_bits(moment, slot, random), job.state[slot], at);
-        continue;
-      }
-      rounded[slot][i] = moment_in_12_bits(moment, slot, random);
-      const auto own = size_of_moment(rounded[slot][i], slot);
-      sizes[slot] = i == 0 ? own : larger(sizes[slot], own);
+  for (int slot = 0; slot < kCompact; ++slot)
+    state[slot] = load_moment<MomentBits>(d, job, slot, at);
+  const auto master =
+      next_weight(scalars, load_master(d, job, at), load_gradient(d, job, at), state);
+  if (MomentBits == 32) store_full_state(d, state, job, at);
+  HWY_UNROLL(2)
+  for (int slot = 0; slot < kCompact; ++slot) {
+    if (MomentBits == 16) {
+      store_ints<uint16_t>(d, moment_in_16_bits(state[slot], slot, random), job.state[slot], at);
+    } else {
+      hn::StoreU(moment_in_12_bits(state[slot], slot, random), Ints<D>(),
+                 &tile.twelve_bits[slot][at - tile.begin]);
     }
-    store_master(d, block.master[i], random, job, at);
-    random = random + static_cast<int32_t>(job.random.stride * block.kStep);
   }
-  if (MomentBits != 8) return;
-  const std::array<int32_t, 2> largest = largest_lanes(di, sizes[0], sizes[1]);
-  HWY_UNROLL(2)
-  for (int slot = 0; slot < Moments; ++slot) {
-    const int32_t exponent = exponent_for(largest[slot], slot);
-    job.exponents[slot][static_cast<size_t>(begin) / kBlockNumel] = static_cast<uint8_t>(exponent);
-    HWY_UNROLL(2)
-    for (int64_t i = 0; i < vectors; ++i) {
-      const auto code = moment_in_8_bits(rounded[slot][i], slot, hn::Set(di, exponent << 23));
-      store_ints<uint8_t>(d, code, job.state[slot], begin + i * block.kStep);
-    }
+  if (MomentBits == 8) return hn::StoreU(master, d, &tile.masters[at - tile.begin]);
+  store_master(d, master, random, job, at);
+}
+
+HWY_INLINE void store_masters(const Tile& tile, const PreparedUpdate& job) {
+  const auto store_at = [&](auto d, int64_t at, auto random) HWY_ATTR {
+    store_master(d, hn::LoadU(d, &tile.masters[at - tile.begin]), random, job, at);
+  };
+  int64_t at = tile.begin;
+  auto random = random_from(Body(), job.random, at);
+  HWY_UNROLL(4)
+  for (; at + kLanes <= tile.end; at += kLanes) {
+    store_at(Body(), at, random);
+    random = next_random(random, job.random);
+  }
+  for (; at < tile.end; ++at) store_at(Tail(), at, random_from(Tail(), job.random, at));
+}
+
+/// In each lane, the largest size among the next `Span` moments.
+template <int64_t Span>
+HWY_INLINE hn::Vec<Ints<Body>> largest_sizes(const int32_t* twelve_bits, int slot) {
+  const Ints<Body> d;
+  if constexpr (Span == 1) {
+    return size_of_moment(hn::LoadU(d, twelve_bits), slot);
+  } else {
+    const auto low = largest_sizes<Span / 2>(twelve_bits, slot);
+    const auto high = largest_sizes<Span / 2>(twelve_bits + kLanes * Span / 2, slot);
+#if HWY_TARGET == HWY_SCALAR
+    return larger(low, high);
+#else
+    return larger(hn::ConcatEven(d, high, low), hn::ConcatOdd(d, high, low));
+#endif
+  }
+}
+
+template <int Slot>
+HWY_INLINE void store_in_8_bits(Tile& tile, const PreparedUpdate& job) {
+  auto& twelve_bits = tile.twelve_bits[Slot];
+  const int64_t numel = tile.end - tile.begin;
+  if (numel < Tile::kNumel) std::fill(twelve_bits.begin() + numel, twelve_bits.end(), 0);
+  std::array<uint8_t, kLanes> exponents;
+  store_ints<uint8_t>(Body(),
+                      exponent_for(largest_sizes<kBlockNumel>(twelve_bits.data(), Slot), Slot),
+                      exponents.data(), 0);
+  const auto store_at = [&](auto d, int64_t at) HWY_ATTR {
+    const Ints<decltype(d)> di;
+    const auto floor = hn::Set(di, kFloors[exponents[static_cast<size_t>(at) / kBlockNumel]]);
+    store_ints<uint8_t>(d, moment_in_8_bits(hn::LoadU(di, &twelve_bits[at]), Slot, floor),
+                        job.state[Slot], tile.begin + at);
+  };
+  uint8_t* const stored = job.exponents[Slot] + tile.begin / kBlockNumel;
+  if (numel == Tile::kNumel) {
+    std::ranges::copy(exponents, stored);
+    HWY_UNROLL(16)
+    for (int64_t at = 0; at < Tile::kNumel; at += kLanes) store_at(Body(), at);
+  } else {
+    std::copy_n(exponents.begin(), blocks_of(numel), stored);
+    int64_t at = 0;
+    for (; at + kLanes <= numel; at += kLanes) store_at(Body(), at);
+    for (; at < numel; ++at) store_at(Tail(), at);
   }
 }
 
@@ -230,34 +246,36 @@ HWY_INLINE void prefetch(const PreparedUpdate& job, int64_t at) {
 
 /// Given `Bf16MasterBits`, the compiler knows the masters' format, which saves a tenth of the time.
 template <int MomentBits, int Bf16MasterBits = 0, class RuleScalars>
-HWY_NOINLINE void update_compact(const RuleScalars& rule, const PreparedUpdate& shared,
-                                 int64_t begin, int64_t end) {
-  constexpr int kMoments = kMomentsOf<RuleScalars>;
+HWY_NOINLINE HWY_FLATTEN void update_compact(const RuleScalars& rule, const PreparedUpdate& shared,
+                                             int64_t begin, int64_t end) {
   RuleScalars scalars = rule;
   PreparedUpdate job = shared;
   if constexpr (Bf16MasterBits != 0) {
     job.master_bits = Bf16MasterBits;
     job.weights.dtype = Dtype::bf16;
     scalars.amsgrad = false;
+    scalars.decay.coupled = 0;
   }
-  constexpr int64_t kVectors = kBlockNumel / kLanes;
-  const int64_t tail = end - (end - begin) % kBlockNumel;
-  if (begin < tail) {
-    auto random = random_from(Body(), job.random, begin);
-    // A block is rounded while the next one's root and quotient are on their way.
-    Block<Body> block = next_block<MomentBits>(Body(), scalars, job, begin, kVectors);
-    for (int64_t at = begin + kBlockNumel; at < tail; at += kBlockNumel) {
+  auto random = random_from(Body(), job.random, begin);
+  Tile tile;
+  for (int64_t at = begin; at < end;) {
+    tile.begin = at;
+    tile.end = MomentBits == 8 ? std::min(at + Tile::kNumel, end) : end;
+    for (; at + kLanes <= tile.end; at += kLanes) {
       prefetch<MomentBits>(job, at + 1024);
-      const Block<Body> next = next_block<MomentBits>(Body(), scalars, job, at, kVectors);
-      store_block<MomentBits, kMoments>(Body(), block, job, at - kBlockNumel, kVectors, random);
-      block = next;
+      update_compact_at<MomentBits>(Body(), scalars, job, at, random, tile);
+      random = next_random(random, job.random);
     }
-    store_block<MomentBits, kMoments>(Body(), block, job, tail - kBlockNumel, kVectors, random);
+    for (; at < tile.end; ++at) {
+      update_compact_at<MomentBits>(Tail(), scalars, job, at, random_from(Tail(), job.random, at),
+                                    tile);
+    }
+    if constexpr (MomentBits == 8) {
+      store_masters(tile, job);
+      store_in_8_bits<0>(tile, job);
+      if (kMomentsOf<RuleScalars> == 2) store_in_8_bits<1>(tile, job);
+    }
   }
-  if (tail == end) return;
-  const Block<Tail> rest = next_block<MomentBits>(Tail(), scalars, job, tail, end - tail);
-  auto random = random_from(Tail(), job.random, tail);
-  store_block<MomentBits, kMoments>(Tail(), rest, job, tail, end - tail, random);
 }
 
 template <class RuleScalars>
@@ -266,7 +284,7 @@ void update_by(const RuleScalars& scalars, const PreparedUpdate& job, int64_t be
   if constexpr (std::is_same_v<RuleScalars, AdamScalars<float>>) {
     const auto has = [&](int master_bits, int moment_bits) {
       return job.weights.dtype == Dtype::bf16 && job.master_bits == master_bits &&
-             job.moment_bits == moment_bits;
+             job.moment_bits == moment_bits && scalars.decay.coupled == 0;
     };
     if (has(16, 16)) return update_compact<16, 16>(scalars, job, begin, end);
     if (has(24, 8)) return update_compact<8, 24>(scalars, job, begin, end);

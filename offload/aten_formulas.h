@@ -30,6 +30,10 @@ at::Tensor right(const at::Tensor& value) {
 inline at::Tensor at_least(const at::Tensor& value, int least) { return value.clamp_min(least); }
 inline at::Tensor at_most(const at::Tensor& value, int most) { return value.clamp_max(most); }
 inline at::Tensor below(const at::Tensor& value, int limit) { return value.lt(limit); }
+inline at::Tensor has_any(const at::Tensor& value, int bits) { return (value & bits).ne(0); }
+inline at::Tensor share_of(int whole, const at::Tensor& fraction) {
+  return right<16>((fraction & 0xffff) * whole);
+}
 inline at::Tensor choose(const at::Tensor& condition, const at::Tensor& a, const at::Tensor& b) {
   return at::where(condition, a, b);
 }

@@ -42,6 +42,10 @@ TESSERA_DEVICE uint32_t at_least(uint32_t value, int least) {
 TESSERA_DEVICE uint32_t at_most(uint32_t value, int most) {
   return choose(below(value, most), value, most);
 }
+TESSERA_DEVICE bool has_any(uint32_t value, int bits) { return (value & bits) != 0; }
+TESSERA_DEVICE uint32_t share_of(int whole, uint32_t fraction) {
+  return whole * (fraction & 0xffff) >> 16;
+}
 TESSERA_DEVICE uint32_t filled(uint32_t /*like*/, int value) { return value; }
 TESSERA_DEVICE uint32_t bits_of(float value) { return with_same_bits<uint32_t>(value); }
 TESSERA_DEVICE float float_of(uint32_t bits) { return with_same_bits<float>(bits); }
