@@ -271,7 +271,9 @@ std::vector<Key> training_keys() {
           .among({{"mean"}, {"sum"}})
           .in_any_case()
           .otherwise("mean"),
-      dtype("communication_data_type", "The dtype in which gradients travel.").in_any_case(),
+      dtype("communication_data_type",
+            "The dtype in which gradients travel within a node, or between nodes of one rank each.")
+          .in_any_case(),
       key(Type::flag, "zero_force_ds_cpu_optimizer",
           "If true, refuses an optimizer passed in code under offload.")
           .tuning(),

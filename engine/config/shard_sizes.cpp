@@ -10,10 +10,11 @@ namespace {
 std::optional<int> size_of_groups(const Cursor& at, int ranks, const std::string& whose,
                                   Findings& findings) {
   if (at.integer() == ranks) return std::nullopt;
-  if (ranks % at.integer() == 0) return static_cast<int>(at.integer());
   std::vector<std::string> divisors;
   for (int size = 1; size <= ranks; ++size) {
-    if (ranks % size == 0) divisors.push_back(std::to_string(size));
+    if (ranks % size != 0) continue;
+    if (size == at.integer()) return size;
+    divisors.push_back(std::to_string(size));
   }
   findings.error(at, brief(at.node()) + " does not divide the " + std::to_string(ranks) + " ranks" +
                          whose + "; choose from " + join(divisors, ", "));

@@ -240,6 +240,11 @@ int launched_tasks() {
   return size_from(*launcher).value_or(1);
 }
 
+int launched_rank() {
+  const Launcher* launcher = innermost_launcher();
+  return launcher == nullptr ? 0 : integer_variable(launcher->rank, 0, kMostRanks).value_or(0);
+}
+
 bool is_launched_as_one_of(int ranks) {
   const Launcher* launcher = innermost_launcher();
   if (launcher == nullptr || !variable(launcher->rank)) return false;

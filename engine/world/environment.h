@@ -19,6 +19,10 @@ Launch launch_from_environment();
 /// How many processes a launcher has started, with this one. Without a launcher, 1.
 int launched_tasks();
 
+/// Which of them this one is. Unlike `launch_from_environment`, it needs no way to reach the
+/// others.
+int launched_rank();
+
 /// For a program's `--ranks`: whether a launcher has already made this process one of so many.
 /// Throws `UsageError` if torchrun or `tessera launch` has started another number.
 bool is_launched_as_one_of(int ranks);

@@ -20,7 +20,7 @@ std::shared_ptr<const Packing> open_packing(const std::filesystem::path& path, i
                                             Packing::Rows rows) {
   auto packing = std::make_shared<const Packing>(data::TokenFile(path), length, rows);
   if (const std::string notice = packing->long_records(); !notice.empty()) {
-    standard_error_of(variable("RANK").value_or("0") == "0" ? 0 : 1)(LogLevel::notice, notice);
+    standard_error_of(launched_rank())(LogLevel::notice, notice);
   }
   return packing;
 }

@@ -35,9 +35,7 @@ at::Tensor LanguageModel::mean_loss(const TokenBatch& batch) {
   const at::Tensor logits =
       forward(offload::upload(batch.tokens, device, batch.tokens.scalar_type())).flatten(0, 1);
   const at::Tensor targets = offload::upload(batch.targets, logits.device(), at::kLong).flatten();
-  const at::Tensor sum = torch::cross_entropy_loss(logits.to(at::kFloat), targets, /*weight=*/{},
-                                                   at::Reduction::Sum, kIgnoredTarget);
-  return sum / targets.ne(kIgnoredTarget).sum().clamp_min(1);
+  return models::mean_cross_entropy(logits, targets);
 }
 
 void models::Decoder::add_head(int64_t width, double deviation) {

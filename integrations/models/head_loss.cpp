@@ -98,6 +98,13 @@ struct HeadLoss : torch::autograd::Function<HeadLoss> {
 
 }  // namespace
 
+at::Tensor mean_cross_entropy(const at::Tensor& logits, const at::Tensor& targets) {
+  const at::Tensor sum =
+      torch::cross_entropy_loss(logits.to(offload::full_precision(logits.scalar_type())), targets,
+                                /*weight=*/{}, at::Reduction::Sum, kIgnoredTarget);
+  return sum / targets.ne(kIgnoredTarget).sum().clamp_min(1);
+}
+
 at::Tensor head_loss(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& targets,
                      int64_t chunk_logits) {
   const at::DeviceType device = hidden.device().type();
@@ -113,10 +120,7 @@ at::Tensor head_loss(const at::Tensor& hidden, const at::Tensor& weight, const a
   if (hidden.size(0) > work.rows)
     return HeadLoss::apply(hidden.to(dtype), weight.to(dtype), targets, work);
   // One chunk would save nothing, and hold the weight's gradient until backward.
-  const at::Tensor logits = torch::linear(hidden, weight).to(offload::full_precision(dtype));
-  return torch::cross_entropy_loss(logits, targets, /*weight=*/{}, at::Reduction::Sum,
-                                   kIgnoredTarget) /
-         targets.ne(kIgnoredTarget).sum().clamp_min(1);
+  return mean_cross_entropy(torch::linear(hidden, weight), targets);
 }
 
 }  // namespace tessera::models

@@ -2,6 +2,7 @@
 // real. Exits with 1 if it misses a target.
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <optional>
 
@@ -70,6 +71,18 @@ bool prefetches_large_tensors() {
   return holds("step with a prefetch of two units' size over the default",
                seconds({"zero_optimization.stage3_prefetch_bucket_size=1e6"}) / seconds({}),
                ">=", 1.1);
+}
+
+/// Where the update is longer than the forward pass. It also has to fetch the weights.
+bool is_fast_with_compact_state(int master_bits, int moment_bits, double limit) {
+  TimedGpt full = gpt_at(2, {kStateOnHost});
+  TimedGpt compact = gpt_at(2, {kStateOnHost, c10::str("tessera.master_bits=", master_bits),
+                                c10::str("tessera.moment_bits=", moment_bits)});
+  std::array<double, 7> ratios{};
+  for (double& ratio : ratios) ratio = compact.step_seconds(4, 5) / full.step_seconds(4, 5);
+  std::ranges::sort(ratios);
+  std::printf("stage 2 with %d/%d bits, micro-batch 4\n", master_bits, moment_bits);
+  return holds("step over that with fp32 state", ratios[ratios.size() / 2], "<=", limit);
 }
 
 void limit_device_to(int64_t bytes) {
@@ -145,8 +158,10 @@ int main(int argc, char** argv) try {
   using namespace tessera::bench;
   const std::string only = argc > 1 ? argv[1] : "";
   if (std::getenv("MOCK_PACE") == nullptr ||
-      (!only.empty() && only != "overlap" && only != "prefetch" && only != "placement")) {
-    std::fprintf(stderr, "usage: ./dev bench mock_offload [overlap | prefetch | placement]\n");
+      (!only.empty() && only != "overlap" && only != "prefetch" && only != "placement" &&
+       only != "compact")) {
+    std::fprintf(stderr,
+                 "usage: ./dev bench mock_offload [overlap | prefetch | placement | compact]\n");
     return 2;
   }
   std::printf("On the mock, with no GPU\n");
@@ -159,6 +174,10 @@ int main(int argc, char** argv) try {
   if (only.empty() || only == "prefetch") met &= prefetches_large_tensors();
   if (only.empty() || only == "placement") {
     for (const int64_t micro_batch : {4, 16}) met &= places_well(micro_batch);
+  }
+  if (only.empty() || only == "compact") {
+    met &= is_fast_with_compact_state(16, 16, 1);
+    met &= is_fast_with_compact_state(24, 8, 1.1);
   }
   return met ? 0 : 1;
 } catch (const std::exception& error) {

@@ -35,7 +35,11 @@ def write_qwen(folder):
     layer |= {f"self_attn.{name}_proj": [WIDTH if name in "qo" else HEAD, WIDTH] for name in "qkvo"}
     layer |= {"self_attn.q_norm": [HEAD], "self_attn.k_norm": [HEAD]}
     layer |= {"input_layernorm": [WIDTH], "post_attention_layernorm": [WIDTH]}
-    shapes = {"model.embed_tokens": [VOCAB, WIDTH], "lm_head": [VOCAB, WIDTH], "model.norm": [WIDTH]}
+    shapes = {
+        "model.embed_tokens": [VOCAB, WIDTH],
+        "lm_head": [VOCAB, WIDTH],
+        "model.norm": [WIDTH],
+    }
     shapes |= {f"model.layers.{i}.{name}": shape for i in (0, 1) for name, shape in layer.items()}
     header, data = {}, b""
     for name, shape in shapes.items():

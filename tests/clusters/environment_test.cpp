@@ -57,6 +57,17 @@ const std::string kMpirun =
 
 TEST(Slurm, ABatchScriptWithoutSrunIsOneRank) { EXPECT_EQ(read_from(kBatch).size, 1); }
 
+TEST(TheLaunchedRank, IsThatOfTheInnermostLauncher) {
+  for (const auto& [text, rank] : {std::pair(std::string(), 0),
+                                   {kBatch, 0},
+                                   {kStep, 3},
+                                   {kStep + kMpirun, 5},
+                                   {kStep + "WORLD_SIZE=2 RANK=1", 1}}) {
+    const Variables variables(text);
+    EXPECT_EQ(launched_rank(), rank) << text;
+  }
+}
+
 TEST(Slurm, Rank0IsOnTheFirstNodeOfTheStep) {
   const std::map<std::string, std::string> first_of = {{"n[09,11]", "n09"},
                                                        {"gpu-a,gpu-b", "gpu-a"},

@@ -150,14 +150,18 @@ class Traffic(Network):
             options = [f"--set={each}" for each in (*shared, setting)]
 
             def run_steps(steps, options=options):
-                program = train(tempfile.mkdtemp(dir=self.folder), *options, steps=steps, model=model)
+                program = train(
+                    tempfile.mkdtemp(dir=self.folder), *options, steps=steps, model=model
+                )
                 self.run_together(*self.nodes.ranks(program))
 
             counted = self.nodes.bytes_of_a_step(run_steps)
             config = self.folder / "config.json"
             predicted = predicted_bytes(PROGRAMS / "tessera", config, parameters, *options)
             for own, expected in zip(counted, predicted, strict=True):
-                self.assertAlmostEqual(own / expected, 1, delta=0.1, msg=(setting, counted, predicted))
+                self.assertAlmostEqual(
+                    own / expected, 1, delta=0.1, msg=(setting, counted, predicted)
+                )
 
 
 @unittest.skipUnless(TORCHRUN, "found no torchrun")

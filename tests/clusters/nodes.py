@@ -61,7 +61,9 @@ class Nodes(contextlib.ExitStack):
         for steps in (2, 4):
             before = [self.bytes_sent(device) for device in ("lo", "cable")]
             run_steps(steps)
-            totals.append([self.bytes_sent(each) - b for each, b in zip(("lo", "cable"), before, strict=True)])
+            totals.append(
+                [self.bytes_sent(each) - b for each, b in zip(("lo", "cable"), before, strict=True)]
+            )
         return [(long - short) / 2 for short, long in zip(*totals, strict=True)]
 
 

@@ -21,6 +21,11 @@ at::Tensor spread(int64_t numel) {
   return at::randn({numel}) * at::pow(10, -6 * at::rand({numel}));
 }
 
+Dtype dtype_of(const at::Tensor& tensor) {
+  if (tensor.scalar_type() == at::kFloat) return Dtype::fp32;
+  return tensor.scalar_type() == at::kHalf ? Dtype::fp16 : Dtype::bf16;
+}
+
 /// The tensors of one update, in a backend's memory and at any alignment.
 class Compact {
  public:
@@ -55,19 +60,19 @@ class Compact {
       const auto exponents = [&](int slot) {
         return static_cast<uint8_t*>(from(job.exponents.at(slot), at / kBlockNumel));
       };
-      pieces.push_back(
-          {.rule = job.rule,
-           .step = job.step,
-           .numel = std::min(piece, gradient.numel() - at),
-           .gradient = {from(job.gradient, at)},
-           .master = static_cast<float*>(from(job.master, at)),
-           .state = {from(job.state[0], at), from(job.state[1], at)},
-           .weights = {from(job.weights, at),
-                       job.weights.scalar_type() == at::kHalf ? Dtype::fp16 : Dtype::bf16},
-           .corrections = static_cast<int8_t*>(from(job.corrections, at)),
-           .moment_bits = job.moment_bits,
-           .exponents = {exponents(0), exponents(1)},
-           .random = job.random.from(at)});
+      pieces.push_back({.rule = job.rule,
+                        .step = job.step,
+                        .numel = std::min(piece, gradient.numel() - at),
+                        .gradient = {from(job.gradient, at), dtype_of(job.gradient)},
+                        .gradient_scale = static_cast<float>(job.gradient_scale),
+                        .master = static_cast<float*>(from(job.master, at)),
+                        .state = {from(job.state[0], at), from(job.state[1], at)},
+                        .weights = {from(job.weights, at), dtype_of(job.weights)},
+                        .adopt_edits = job.adopt_edits,
+                        .corrections = static_cast<int8_t*>(from(job.corrections, at)),
+                        .moment_bits = job.moment_bits,
+                        .exponents = {exponents(0), exponents(1)},
+                        .random = job.random.from(at)});
     }
     backend_.update(pieces, 2);
     ++job.step;
@@ -142,21 +147,44 @@ void expect_plain_rounding(const Compact& compact, const Compact& exact, StateFo
   }
 }
 
+/// The second step has 16-bit gradients, and an edit for fp32 masters to adopt.
+void expect_two_plain_steps(const Backend& backend, const Rule& rule, StateFormat format,
+                            at::ScalarType dtype, int64_t numel) {
+  Compact compact(backend, rule, format, dtype, spread(numel));
+  for (int step = 1; step <= 2; ++step) {
+    Compact exact(backend, rule, {}, dtype, compact.master());
+    for (const int slot : {0, 1}) exact.job.state.at(slot).copy_(compact.moment(slot));
+    exact.job.step = step;
+    const at::Tensor gradient = spread(numel) * (at::rand({numel}) > 0.1);
+    for (Compact* each : {&exact, &compact}) {
+      offload::TensorUpdate& job = each->job;
+      job.gradient_scale = 0.3F;
+      if (step == 2) job.gradient = job.gradient.view(dtype).narrow(0, 0, numel);
+      job.adopt_edits = step == 2 && format.master_bits == 32;
+      if (job.adopt_edits) job.weights[numel / 2] = 3;
+      each->update(gradient);
+    }
+    expect_plain_rounding(compact, exact, format);
+  }
+}
+
 TEST_P(Kernels, RoundCompactStateAsThePlainFormatsSay) {
   size_t turn = 0;
   for_each_setting([&](const Rule& rule, StateFormat format, at::ScalarType dtype) {
     const int64_t numel = std::array{1, 15, 16, 17, 67, 1029, 4099}.at(turn++ % 7);
-    Compact compact(backend(), rule, format, dtype, spread(numel));
-    for (int step = 1; step <= 2; ++step) {
-      Compact exact(backend(), rule, {}, dtype, compact.master());
-      for (const int slot : {0, 1}) exact.job.state.at(slot).copy_(compact.moment(slot));
-      exact.job.step = step;
-      const at::Tensor gradient = spread(numel) * (at::rand({numel}) > 0.1);
-      exact.update(gradient);
-      compact.update(gradient);
-      expect_plain_rounding(compact, exact, format);
-    }
+    expect_two_plain_steps(backend(), rule, format, dtype, numel);
   });
+}
+
+// These two have loops of their own. The length takes several pieces, and a second thread.
+TEST_P(Kernels, RoundCompactAdamWSoAtAnyLength) {
+  torch::manual_seed(1);
+  for (const StateFormat format : {StateFormat{24, 8}, StateFormat{16, 16}}) {
+    for (const int64_t numel : {1, 17, 256, 65'536 + 300}) {
+      SCOPED_TRACE(c10::str(format.master_bits, " bits, ", numel, " elements"));
+      expect_two_plain_steps(backend(), kRules[0], format, at::kBFloat16, numel);
+    }
+  }
 }
 
 TEST_P(Kernels, GiveCompactStateTheBitsOfAtenWhereverAJobIsCut) {

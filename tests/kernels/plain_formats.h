@@ -81,7 +81,8 @@ inline at::Tensor moment_of(const at::Tensor& codes, const at::Tensor& exponents
   const at::Tensor size = codes.to(at::kDouble).remainder(slot == 0 ? 128 : 256);
   const at::Tensor exponent =
       (size / 8).floor() + exponents.repeat_interleave(kBlockNumel).narrow(0, 0, codes.numel());
-  const at::Tensor value = (1 + size.remainder(8) / 8) * (exponent - 127).exp2() * (exponent > 0);
+  const at::Tensor value =
+      (exponent.clamp_max(1) + size.remainder(8) / 8) * (exponent.clamp_min(1) - 127).exp2();
   return slot == 0 ? value * (size > 0) * at::where(codes >= 128, -1, 1) : value;
 }
 

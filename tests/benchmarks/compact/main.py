@@ -76,7 +76,10 @@ def report(title, results, rare_rows):
         line += f"  {mean(run['changed'] for run in runs):.0%} of weights changed"
         holds = mean(losses) - mean(exact) <= allowed
         if rare_rows:
-            furthest = [max(run["rows"][row] for run in each for row in rare_rows) for each in (runs, results["fp32"])]
+            furthest = [
+                max(run["rows"][row] for run in each for row in rare_rows)
+                for each in (runs, results["fp32"])
+            ]
             line += f"  the furthest rare row moved {furthest[0] / furthest[1]:.2f} times as far"
             holds &= furthest[0] <= RARE_LIMIT * furthest[1]
         missed = SETTINGS[name] is not None and not holds
@@ -92,7 +95,9 @@ def plot(all_results, path):
             points = list(zip(*(run["losses"] for run in runs), strict=True))
             points = points[1:] if len(points) > 5 else points  # The random start is far above.
             steps = [each[0][0] for each in points]
-            panel.plot(steps, [mean(loss for _, loss in each) for each in points], style, label=name)
+            panel.plot(
+                steps, [mean(loss for _, loss in each) for each in points], style, label=name
+            )
         panel.set(title=title, xlabel="step", ylabel="evaluation loss")
     panels[0].legend()
     figure.savefig(path, dpi=90)

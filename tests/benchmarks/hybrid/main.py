@@ -43,7 +43,9 @@ def run(nodes, program):
         logs, ranks = [], []
         for command in nodes.ranks(program):
             logs.append(stack.enter_context(tempfile.TemporaryFile("w+")))
-            ranks.append(subprocess.Popen(command, env=environment, stdout=logs[-1], stderr=logs[-1]))
+            ranks.append(
+                subprocess.Popen(command, env=environment, stdout=logs[-1], stderr=logs[-1])
+            )
             stack.callback(ranks[-1].kill)
         for rank, log in zip(ranks, logs, strict=True):
             status = rank.wait(600)
@@ -65,7 +67,9 @@ def train(nodes, folder, options, steps):
 
 def train_with_fsdp2(nodes, steps):
     job = json.dumps(asdict(JOB))
-    printed = run(nodes, [sys.executable, "-B", HERE / "fsdp2.py", job, str(ACCUMULATION), str(steps)])
+    printed = run(
+        nodes, [sys.executable, "-B", HERE / "fsdp2.py", job, str(ACCUMULATION), str(steps)]
+    )
     return [float(seconds) for seconds in re.findall(r"^seconds (\S+)", printed, re.M)]
 
 
@@ -81,12 +85,18 @@ def count_bytes(nodes, folder):
         counted = nodes.bytes_of_a_step(lambda steps, own=options: train(nodes, folder, own, steps))
         predicted = predicted_bytes(TESSERA, folder / "config.json", JOB.parameters, *options)
         pairs = list(zip(counted, predicted, strict=True))
-        inside, across = (f"{own / MIB:6.1f} (predicted {other / MIB:5.1f})" for own, other in pairs)
+        inside, across = (
+            f"{own / MIB:6.1f} (predicted {other / MIB:5.1f})" for own, other in pairs
+        )
         print(f"  {name:15} inside {inside}, to the other {across}", flush=True)
         gaps += [abs(own / other - 1) for own, other in pairs]
         between[name] = counted[1]
     well = verdict("largest gap to the prediction", max(gaps), 0.1)
-    return well & verdict("hybrid / full sharding, between the nodes", between["hybrid"] / between["full sharding"], 0.25)
+    return well & verdict(
+        "hybrid / full sharding, between the nodes",
+        between["hybrid"] / between["full sharding"],
+        0.25,
+    )
 
 
 def time_steps(nodes, folder):
@@ -99,7 +109,9 @@ def time_steps(nodes, folder):
         times["FSDP2 hybrid"] += train_with_fsdp2(nodes, 2 + TIMED_STEPS)[2:]
     for name, seconds in times.items():
         print(f"  {name:15}{median(seconds):6.2f} ({min(seconds):.2f} to {max(seconds):.2f})")
-    return verdict("hybrid / FSDP2 hybrid", median(times["hybrid"]) / median(times["FSDP2 hybrid"]), 1)
+    return verdict(
+        "hybrid / FSDP2 hybrid", median(times["hybrid"]) / median(times["FSDP2 hybrid"]), 1
+    )
 
 
 def main():

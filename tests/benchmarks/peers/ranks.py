@@ -102,7 +102,11 @@ def command_of(job, contestant, options, meeting):
         order = {"job": asdict(job), "contestant": asdict(contestant), "meeting": meeting}
         return [sys.executable, HERE / "rivals.py", json.dumps(order)]
     if contestant.kind in ("fused", "stream"):
-        return [programs / "peer_adamw", contestant.kind, *map(str, (job.parameters, *contestant.bits))]
+        return [
+            programs / "peer_adamw",
+            contestant.kind,
+            *map(str, (job.parameters, *contestant.bits)),
+        ]
     switches = {
         "--serve": True,
         "--floor": contestant.kind == "floor",

@@ -233,7 +233,9 @@ def set_up_adamw(job, contestant):
         from deepspeed.ops.adam import DeepSpeedCPUAdam
 
         deepspeed_ops.load(job.device)
-        optimizer = DeepSpeedCPUAdam([weights], fp32_optimizer_states=not contestant.bits, **adamw(job))
+        optimizer = DeepSpeedCPUAdam(
+            [weights], fp32_optimizer_states=not contestant.bits, **adamw(job)
+        )
 
     def take_step(_micro_batch):
         faults, start = page_faults(), time.monotonic()
