@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 #include <type_traits>
 #include <variant>
 
@@ -143,7 +144,10 @@ uint32_t checksum_of(const Bits* values, int64_t at, int64_t end) {
     sums = sums + (term ^ hn::ShiftRight<15>(term));
     places = places + hn::Set(d, static_cast<uint32_t>(kLanes * kChecksumStride));
   }
-  uint32_t sum = hn::GetLane(hn::SumOfLanes(d, sums));
+  // For AVX-512, gcc's own sum of lanes adds signed integers, which must not overflow.
+  std::array<uint32_t, kLanes> lanes;
+  hn::StoreU(sums, d, lanes.data());
+  uint32_t sum = std::reduce(lanes.begin(), lanes.end());
   for (; at < end; ++at) sum += checksum_term(values[at], static_cast<uint32_t>(at));
   return sum;
 }
