@@ -5,6 +5,7 @@
 
 #include "integrations/launch/local_ranks.h"
 #include "tests/engine/harness/forked.h"
+#include "tests/engine/harness/process.h"
 
 namespace tessera::testing {
 namespace {
@@ -15,11 +16,6 @@ constexpr int64_t kEnduredSteps = 5000;
 /// What a process holds. A leak of one small block in each step would be over 100 KiB of heap.
 struct Holdings {
   explicit Holdings(const Engine& engine) {
-    const auto entries_in = [](const char* folder) {
-      return std::distance(std::filesystem::directory_iterator(folder), {});
-    };
-    descriptors = entries_in("/proc/self/fd");
-    threads = entries_in("/proc/self/task");
     std::ifstream maps("/proc/self/maps");
     mappings = std::count(std::istreambuf_iterator<char>(maps), {}, '\n');
     // Without what is shared: the rings between ranks are touched bit by bit until they wrap.
@@ -33,8 +29,8 @@ struct Holdings {
     }
   }
 
-  int64_t descriptors = 0;
-  int64_t threads = 0;
+  int64_t descriptors = descriptor_count();
+  int64_t threads = thread_count();
   int64_t mappings = 0;
   int64_t resident_bytes = 0;
   int64_t heap_bytes = 0;
@@ -43,7 +39,7 @@ struct Holdings {
 
 void expect_flat(const Holdings& before, const Holdings& after) {
   EXPECT_EQ(after.descriptors, before.descriptors);
-  EXPECT_LE(after.threads, before.threads + 1);  // The last save's may still be listed.
+  EXPECT_EQ(threads_beyond(before.threads), 0);
   EXPECT_EQ(after.ledger_bytes, before.ledger_bytes);
 #ifndef __SANITIZE_ADDRESS__  // It keeps what is freed.
   EXPECT_LE(after.mappings - before.mappings, 8);

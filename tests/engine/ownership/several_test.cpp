@@ -2,6 +2,7 @@
 
 #include "tests/engine/every_mode.h"
 #include "tests/engine/harness/optimizers.h"
+#include "tests/engine/harness/process.h"
 #include "tests/support/simulated_device.h"
 
 namespace tessera::testing {
@@ -140,10 +141,6 @@ TEST(SeveralEngines, LetATeacherRunInsideAStudentsForward) {
   });
 }
 
-int64_t entries_in(const char* folder) {
-  return std::distance(std::filesystem::directory_iterator(folder), {});
-}
-
 /// A figure of /proc/self/status, in KiB.
 int64_t status_of(const std::string& key) {
   std::ifstream status("/proc/self/status");
@@ -163,13 +160,14 @@ TEST(SeveralEngines, GiveEverythingBackWhenTheyEnd) {
       run_batch(engine, *model);  // It ends with gradients on their way.
     };
     const auto holdings = [] {
-      return std::tuple(simulated_counters().live_bytes, status_of("VmLck:"),
-                        entries_in("/proc/self/task"), entries_in("/proc/self/fd"));
+      return std::tuple(simulated_counters().live_bytes, status_of("VmLck:"), descriptor_count());
     };
     live_once();
     const auto before = holdings();
+    const int64_t threads = thread_count();
     [[maybe_unused]] const int64_t resident = status_of("VmRSS:");
     for (int i = 0; i < 20; ++i) live_once();
+    EXPECT_EQ(threads_beyond(threads), 0);
     EXPECT_EQ(holdings(), before);
 #ifndef __SANITIZE_ADDRESS__  // It keeps what is freed.
     // Twenty leaked copies of the weights alone would be 20 MiB.
