@@ -373,7 +373,7 @@ void Engine::wait_for_update() { impl().sharded->updater().wait(); }
 
 void Engine::zero_grad() {
   impl().calls->require_between_calls("Engine::zero_grad");
-  impl().accumulator->reset();
+  impl().accumulator->discard();
   impl().model->statistics().restore_if_not_finite();
 }
 
@@ -473,8 +473,10 @@ at::Tensor Engine::get_gradient(const std::string& name) {
   impl().calls->require_between_calls("Engine::get_gradient");
   const double scale = impl().accumulator->mean_factor().value_or(0) / loss_scale();
   at::Tensor gradient;
-  impl().calls->on_shards("get_gradient",
-                          [&] { gradient = impl().whole_tensors().get_gradient(name, scale); });
+  impl().calls->on_shards("get_gradient", [&] {
+    impl().accumulator->require_stored_gradients();
+    gradient = impl().whole_tensors().get_gradient(name, scale);
+  });
   return gradient;
 }
 
@@ -510,7 +512,7 @@ std::optional<LoadReport> Engine::load_checkpoint(const std::filesystem::path& f
   calls.require_between_steps("Engine::load_checkpoint");
   // A whole checkpoint mends an engine that a failed step or load has left half changed.
   EngineState unless_loaded = calls.state();
-  if (!options.load_module_only && options.load_optimizer_states) calls.enter(EngineState::ready);
+  if (!options.load_module_only && options.load_optimizer_states) calls.mend();
   const auto restore = c10::make_scope_exit([&] {
     if (calls.state() == EngineState::ready) calls.enter(unless_loaded);
   });

@@ -44,7 +44,7 @@ void Lease::finish() {
       const auto write = [&array, range = range_, from = values_] {
         array.write_file(range, from);
       };
-      done = context.transfer(context.writer_, Lane::writes, "swap out", bytes, write, after);
+      done = context.write(array.target_, "swap out", bytes, write, after);
     } else {
       const auto upload = [&] { array[range_].copy_(values_, /*non_blocking=*/true); };
       done = context.transfer(context.upload_, Lane::writes, "upload", bytes, upload, after);
@@ -58,6 +58,8 @@ Array::Array(OffloadContext& context, MemoryKind kind, const Placement& placemen
              at::ScalarType dtype, Range range, Pinning pinning)
     : context_(&context),
       kind_(kind),
+      target_(std::make_shared<const Written>(kind == MemoryKind::gradients ? Written::gradients
+                                                                            : Written::state)),
       pinning_(pinning),
       dtype_(dtype),
       range_(range),
@@ -164,8 +166,7 @@ Event Array::accumulate(Range part, const at::Tensor& values, double factor, boo
     };
     std::vector<Event> after = pending(chunk, Access::modify);
     after.push_back(arrival);
-    const Event done =
-        context_->transfer(context_->writer_, Lane::writes, "accumulate", bytes(chunk), add, after);
+    const Event done = context_->write(target_, "accumulate", bytes(chunk), add, after);
     note(chunk, Access::modify, done);
     context_->transit_.give_back(buffer, done);
   }
@@ -192,6 +193,7 @@ void Array::move_to(const Placement& placement) {
   }
   context_->finish();
   if (file_) context_->tracker().count(kind_, MemoryTier::nvme, -bytes(range_));
+  next.target_ = target_;  // What the values lacked, they still lack.
   std::swap(*this, next);
 }
 

@@ -112,6 +112,7 @@ class Array {
 
   OffloadContext* context_ = nullptr;
   MemoryKind kind_ = MemoryKind::buffers;
+  LostWrites::Target target_;
   Pinning pinning_ = Pinning::none;
   at::ScalarType dtype_ = at::kFloat;
   Range range_;

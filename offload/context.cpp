@@ -76,6 +76,12 @@ Event OffloadContext::transfer(Stream& stream, Lane lane, const char* what, int6
   return done;
 }
 
+Event OffloadContext::write(const LostWrites::Target& target, const char* what, int64_t bytes,
+                            std::function<void()> work, std::vector<Event> after) {
+  return transfer(writer_, Lane::writes, what, bytes, lost_writes_.watch(target, std::move(work)),
+                  std::move(after));
+}
+
 Event OffloadContext::download(const at::Tensor& to, const at::Tensor& from,
                                std::vector<Event> after) {
   if (from.is_cpu() || from.device() != options_.device) {

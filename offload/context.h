@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 
+#include "offload/lost_writes.h"
 #include "offload/memory_tracker.h"
 #include "offload/stream.h"
 #include "offload/timeline.h"
@@ -63,12 +64,17 @@ class OffloadContext {
   /// The same, and waits for the whole device. Call it before arrays are destroyed.
   void drain() noexcept;
 
+  LostWrites& lost_writes() { return lost_writes_; }
+
  private:
   friend class Array;
   friend class Lease;
 
   Event transfer(Stream& stream, Lane lane, const char* what, int64_t bytes,
                  std::function<void()> work, std::vector<Event> after);
+  /// A transfer on `writer_` that is noted if it is lost.
+  Event write(const LostWrites::Target& target, const char* what, int64_t bytes,
+              std::function<void()> work, std::vector<Event> after);
   /// Starts to copy `from`, as the current stream leaves it, to the host. It holds up no other
   /// work.
   Event download(const at::Tensor& to, const at::Tensor& from, std::vector<Event> after);
@@ -76,6 +82,7 @@ class OffloadContext {
   OffloadOptions options_;
   std::shared_ptr<MemoryTracker> tracker_;
   std::atomic<int64_t> recoveries_ = 0;
+  LostWrites lost_writes_;
   BufferPool transit_;
   BufferPool swap_;
   /// For work on `writer_` alone. A buffer of the others may be waiting for work queued behind it.

@@ -41,6 +41,7 @@ void ShardedModel::hook_gradients(std::function<bool(size_t)> trains,
 
 void ShardedModel::prepare_hand_back() {
   wait();
+  context_.finish();
   std::vector<size_t> sharded;
   for (const Parameter& each : parameters()) {
     if (each.unit->plan().shards_weights) sharded.push_back(each.index);

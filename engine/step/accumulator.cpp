@@ -125,6 +125,14 @@ void Accumulator::require_complete_gradients() const {
       "Engine::zero_grad on every rank, and go on with the next batch");
 }
 
+void Accumulator::require_stored_gradients() const {
+  if (!sharded_.context().lost_writes().has(offload::Written::gradients)) return;
+  sharded_.context().finish();
+  throw UsageError(
+      "an earlier write to a swap file failed, so this window's gradients are incomplete; call "
+      "Engine::zero_grad on every rank, and go on with the next batch");
+}
+
 LossSum Accumulator::loss() const {
   LossSum sum{.weight = window_.loss_weight};
   for (const auto& [loss, factor] : window_.losses)
@@ -149,7 +157,14 @@ void Accumulator::end_micro_step() {
 void Accumulator::reset() {
   sharded_.hooks().clear_placeholders();
   sharded_.reducer().clear();
+  sharded_.context().lost_writes().forget(offload::Written::gradients);
   window_ = {};
+}
+
+void Accumulator::discard() {
+  if (sharded_.context().lost_writes().has(offload::Written::gradients))
+    sharded_.context().recover();
+  reset();
 }
 
 }  // namespace tessera

@@ -70,9 +70,14 @@ class Accumulator final : public checkpoints::Checkpointable {
   void end_backward(const at::Tensor& loss, const BatchWeight& own);
   /// Throws `UsageError` if a backward of this window has begun and not ended.
   void require_complete_gradients() const;
+  /// Throws if some were lost on their way to a swap file: first the cause, and then `UsageError`.
+  /// Only this rank may know, so it is for collective calls.
+  void require_stored_gradients() const;
   void end_micro_step();
   /// Drops the gradients, and starts a new window.
   void reset();
+  /// The same, and drops a failure to store them too.
+  void discard();
 
   // In saved_window.cpp.
   void save(checkpoints::SavePlan& plan, const SaveOptions& options) override;

@@ -58,6 +58,7 @@ void Backward::run(const at::Tensor& loss, const BackwardOptions& options) {
 
 void Backward::check(const at::Tensor& loss, std::optional<double> weight) {
   accumulator_.require_complete_gradients();
+  accumulator_.require_stored_gradients();
   optimizers_.rescan();
   optimizers_.require_any();
   for (size_t index = 0; index < model_.parameters().size(); ++index) {

@@ -53,8 +53,11 @@ void CallRunner::require_between_steps(const std::string& name) const {
 }
 
 void CallRunner::require_intact(const std::string& name) const {
-  if (sharded_.updater().has_failed()) sharded_.updater().wait();
-  switch (state()) {
+  const EngineState found = state();
+  const bool write_lost = sharded_.context().lost_writes().has(offload::Written::state);
+  if (write_lost || sharded_.updater().has_failed()) sharded_.updater().wait();
+  if (write_lost) sharded_.context().finish();
+  switch (found) {
     case EngineState::ready:
     case EngineState::ema_swapped:
       return;
@@ -63,14 +66,19 @@ void CallRunner::require_intact(const std::string& name) const {
                        "half updated; start again from a checkpoint");
     case EngineState::loading:
       throw UsageError(name + ": an earlier load failed part of the way; load a checkpoint again");
+    case EngineState::write_lost:
+      throw UsageError(name + ": an earlier write to a swap file failed, so the weights or their " +
+                       "state lack a change; start again from a checkpoint");
     case EngineState::handing_back:
       throw UsageError(name + ": the engine has given up its state; call destroy again");
   }
 }
 
 EngineState CallRunner::state() const {
-  const bool half_updated = state_ == EngineState::ready && sharded_.updater().has_failed();
-  return half_updated ? EngineState::updating : state_;
+  if (state_ != EngineState::ready) return state_;
+  if (sharded_.updater().has_failed()) return EngineState::updating;
+  return sharded_.context().lost_writes().has(offload::Written::state) ? EngineState::write_lost
+                                                                       : state_;
 }
 
 void CallRunner::enter(EngineState next) {
@@ -78,6 +86,11 @@ void CallRunner::enter(EngineState next) {
                         next == EngineState::handing_back);
   state_ = next;
   sharded_.updater().forget_failure();
+}
+
+void CallRunner::mend() {
+  enter(EngineState::ready);
+  sharded_.context().lost_writes().forget(offload::Written::state);
 }
 
 }  // namespace tessera

@@ -16,6 +16,7 @@ enum class EngineState {
   // An engine that is found in one of these has failed there. Only a whole checkpoint mends it.
   updating,
   loading,
+  write_lost,
   handing_back,
 };
 
@@ -56,12 +57,14 @@ class CallRunner {
   bool in_closure() const { return in_closure_; }
   void set_in_closure(bool inside) { in_closure_ = inside; }
   /// Throws `UsageError` if a failure has left the weights or their state half changed, or first
-  /// that failure itself if it is a pending update's.
+  /// that failure itself if no call has thrown it yet.
   void require_intact(const std::string& name) const;
 
   EngineState state() const;
   /// Every change is from `ready` or to it, except that an engine may always be destroyed.
   void enter(EngineState next);
+  /// Enters `ready` from any failure, for the load of a whole checkpoint.
+  void mend();
 
  private:
   enum class Update { ends_first, goes_on };

@@ -17,7 +17,7 @@ double TrainStep::run(const std::function<void()>& closure) {
   }
   optim::EngineOptimizer* taker = optim::closure_taker(parts_.optimizers, /*has_closure=*/true);
   // A closure that fails leaves no gradients behind.
-  const auto end_window = c10::make_scope_exit([&] { parts_.accumulator.reset(); });
+  const auto end_window = c10::make_scope_exit([&] { parts_.accumulator.discard(); });
   run_window(closure);
   if (taker == nullptr) return parts_.accumulator.mean_of(run_boundary().loss);
   StepOutcome outcome = evaluate(/*is_first=*/true);

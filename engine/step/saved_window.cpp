@@ -27,6 +27,7 @@ void Accumulator::save(checkpoints::SavePlan& plan, const SaveOptions& /*options
   }
   const std::vector<bool> used = sharded_.reducer().complete();
   sharded_.context().finish();
+  require_stored_gradients();
   plan.common["window"] = {{"micro_steps", window_.micro_steps},
                            {"awaits_step", window_.awaits_step},
                            {"closing", window_.closing},

@@ -56,6 +56,7 @@ TrainStep::StepOutcome TrainStep::run_boundary() {
 void TrainStep::reduce() {
   parts_.sharded.wait();
   require_backward();
+  parts_.accumulator.require_stored_gradients();
   parts_.sharded.hooks().clear_placeholders();
   parts_.optimizers.rescan();
 }

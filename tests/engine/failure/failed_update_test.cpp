@@ -9,7 +9,8 @@ namespace {
 /// The last rank's disk takes no more writes once backward has ended.
 void step_onto_a_full_disk(Engine& engine, Mlp& model) {
   run_batch(engine, model);
-  engine.get_gradient("0.weight");  // At stage 3, gradients go to the disk too.
+  // At stage 3, gradients go to the disk too, and reading one waits until it is there.
+  for (const auto& each : model.named_parameters()) engine.get_gradient(each.key());
   if (engine.rank() == engine.world_size() - 1) {
     signal(SIGXFSZ, SIG_IGN);
     const rlimit none{0, RLIM_INFINITY};
