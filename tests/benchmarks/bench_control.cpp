@@ -8,10 +8,10 @@
 #include <bit>
 #include <chrono>
 #include <cstdio>
-#include <filesystem>
 #include <span>
 
 #include "integrations/launch/local_ranks.h"
+#include "tests/support/process.h"
 #include "zero/comm/backends/host_transport.h"
 
 namespace tessera::bench {
@@ -26,20 +26,15 @@ struct Cost {
   double seconds = 0;
 };
 
-int64_t open_sockets() {
-  return std::ranges::count_if(std::filesystem::directory_iterator("/proc/self/fd"),
-                               [](const auto& each) { return each.is_socket(); });
-}
-
 Cost cost_of(const zero::Rendezvous& rendezvous) {
-  const int64_t inherited = open_sockets();
+  const int64_t inherited = testing::socket_count();
   zero::HostTransport transport(rendezvous);
   const int64_t before = transport.control_messages();
   const auto start = std::chrono::steady_clock::now();
   for (int i = 0; i < kExchanges; ++i) transport.share(std::string(kMessageBytes, 'x'));
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-  const Cost cost{(transport.control_messages() - before) / kExchanges, open_sockets() - inherited,
-                  time.count() / kExchanges};
+  const Cost cost{(transport.control_messages() - before) / kExchanges,
+                  testing::socket_count() - inherited, time.count() / kExchanges};
   transport.share("");
   return cost;
 }

@@ -27,6 +27,7 @@
 #include "engine/world/world_access.h"
 #include "tessera/engine.h"
 #include "tessera/error.h"
+#include "tests/support/process.h"
 #include "tests/support/ranks.h"
 #include "zero/comm/message.h"
 #include "zero/comm/sockets.h"
@@ -90,10 +91,6 @@ TEST(AGlooGroup, WhoseRank0CannotListenIsRefusedOnEveryRank) {
   }
 }
 
-auto open_files() {
-  return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
-}
-
 /// What rank 0 tells the others, under this MASTER_ADDR. The broadcast then fails.
 std::string announced_host(const char* master) {
   setenv("MASTER_ADDR", master, 1);
@@ -107,9 +104,9 @@ std::string announced_host(const char* master) {
 }
 
 const Scenario kAnnounce("announce", [](const std::string& /*argument*/) {
-  const auto files = open_files();
+  const auto files = descriptor_count();
   EXPECT_EQ(announced_host("127.0.0.1"), "127.0.0.1");
-  EXPECT_EQ(open_files(), files);
+  EXPECT_EQ(descriptor_count(), files);
   // Like another machine's address, this is none of this one's. Unlike one, it leads nowhere else.
   EXPECT_EQ(announced_host("0.0.0.0"), zero::host_name());
 });

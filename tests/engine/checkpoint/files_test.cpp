@@ -1,9 +1,8 @@
-#include <sys/resource.h>
-
-#include <csignal>
+#include <optional>
 
 #include "engine/files/weight_files.h"
 #include "tests/engine/checkpoint/folders.h"
+#include "tests/host/scratch.h"
 
 namespace tessera::testing {
 namespace {
@@ -97,19 +96,15 @@ TEST_F(Files, AreKeptToTheLastFewAndNeverTouchOthers) {
 TEST_F(Files, SurviveAFullDiskOnOneRankWhoseFailureReachesEveryCaller) {
   engine.save_checkpoint(root, {.tag = "same"});
   train(engine, *model, 1);
-  rlimit limit{};
-  getrlimit(RLIMIT_FSIZE, &limit);
-  const rlimit full{20'000, limit.rlim_max};
-  const auto handler = signal(SIGXFSZ, SIG_IGN);
-  if (rank() == world_size() - 1) setrlimit(RLIMIT_FSIZE, &full);
+  std::optional<test::FullDisk> full;
+  if (rank() == world_size() - 1) full.emplace(20'000);
   const std::string at_once =
       refusal<FileError>([&] { engine.save_checkpoint(root, {.tag = "same"}); });
   engine.save_checkpoint(root, {.tag = "same", .asynchronous = true});
   const std::string later = refusal<FileError>([&] { engine.wait_for_checkpoint(); });
   engine.save_checkpoint(root, {.tag = "same", .asynchronous = true});
   const std::string in_a_step = refusal<FileError>([&] { train(engine, *model, 100'000); });
-  setrlimit(RLIMIT_FSIZE, &limit);
-  signal(SIGXFSZ, handler);
+  full.reset();
   EXPECT_EQ(engine.step(), StepResult::applied);
   engine.wait_for_checkpoint();  // No rank is told twice.
   for (const std::string& message : {at_once, later, in_a_step}) {
@@ -122,16 +117,12 @@ TEST_F(Files, SurviveAFullDiskOnOneRankWhoseFailureReachesEveryCaller) {
 
 TEST_F(Files, ThatFailToBeSavedStopTheUpdateAlsoOnARankThatKnowsAlready) {
   SKIP_UNLESS(world_size() > 1);
-  rlimit limit{};
-  getrlimit(RLIMIT_FSIZE, &limit);
-  const rlimit full{20'000, limit.rlim_max};
-  const auto handler = signal(SIGXFSZ, SIG_IGN);
-  if (rank() == 1) setrlimit(RLIMIT_FSIZE, &full);
+  std::optional<test::FullDisk> full;
+  if (rank() == 1) full.emplace(20'000);
   engine.save_checkpoint(root, {.asynchronous = true});
   if (rank() == 0) refusal<FileError>([&] { engine.wait_for_checkpoint(); });
   const std::string in_a_step = refusal<Error>([&] { train(engine, *model, 100'000); });
-  setrlimit(RLIMIT_FSIZE, &limit);
-  signal(SIGXFSZ, handler);
+  full.reset();
   EXPECT_THAT(in_a_step, HasSubstr("earlier ones are intact"));
   const auto steps = static_cast<double>(engine.global_steps());
   EXPECT_EQ(engine.world().all_reduce(steps, ReduceOp::mean), steps);

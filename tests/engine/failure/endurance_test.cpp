@@ -5,7 +5,7 @@
 
 #include "integrations/launch/local_ranks.h"
 #include "tests/engine/harness/forked.h"
-#include "tests/engine/harness/process.h"
+#include "tests/support/process.h"
 
 namespace tessera::testing {
 namespace {

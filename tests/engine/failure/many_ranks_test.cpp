@@ -1,6 +1,7 @@
 // Worlds so large that most ranks have no connection to each other.
 
 #include "tests/engine/harness/forked.h"
+#include "tests/support/process.h"
 
 namespace tessera::testing {
 namespace {
@@ -81,16 +82,9 @@ TEST_P(ManyRanks, AllNameOneThatMakesAnotherCall) {
 INSTANTIATE_TEST_SUITE_P(Over, ManyRanks, ::testing::Bool(),
                          [](const auto& shares) { return shares.param ? "SharedMemory" : "Tcp"; });
 
-int64_t open_sockets() {
-  int64_t count = 0;
-  for (const auto& each : std::filesystem::directory_iterator("/proc/self/fd"))
-    count += each.is_socket() ? 1 : 0;
-  return count;
-}
-
 TEST(ARankOverTcp, ConnectsToItsNeighboursAloneForControlAndSmallSums) {
   constexpr int kRanks = 32;
-  const int64_t inherited = open_sockets();
+  const int64_t inherited = socket_count();
   const auto run = [&](const World& world) {
     EXPECT_EQ(world.all_reduce(1.0), kRanks);
     EXPECT_TRUE(
@@ -98,7 +92,7 @@ TEST(ARankOverTcp, ConnectsToItsNeighboursAloneForControlAndSmallSums) {
     world.broadcast(at::zeros({9999}), 3);
     // Each of nine neighbours has one for the exchanges, and one for the watch, or two if both have
     // dialled. The last is the listener.
-    EXPECT_LE(open_sockets() - inherited, 3 * 9 + 1);
+    EXPECT_LE(socket_count() - inherited, 3 * 9 + 1);
     world.barrier();
   };
   EXPECT_EQ(Forks(kRanks, run, {.shared_memory = false}).wait(), std::vector(kRanks, 0));
@@ -113,7 +107,7 @@ TEST(ARankOverTcp, ClosesTheConnectionsOfAnEngineWithIt) {
           .engine(seeded<Mlp>(0), {}, {.world = world})
           .save_checkpoint(folder.path() / std::to_string(round));
       world.barrier();
-      EXPECT_LE(open_sockets(), first.emplace(first.value_or(open_sockets() + 1)));
+      EXPECT_LE(socket_count(), first.emplace(first.value_or(socket_count() + 1)));
       world.barrier();
     }
   };

@@ -2,7 +2,7 @@
 
 #include "tests/engine/every_mode.h"
 #include "tests/engine/harness/optimizers.h"
-#include "tests/engine/harness/process.h"
+#include "tests/support/process.h"
 #include "tests/support/simulated_device.h"
 
 namespace tessera::testing {

@@ -1,39 +1,19 @@
-#include <sys/resource.h>
-
-#include <csignal>
+#include <optional>
 
 #include "tests/engine/harness/reference.h"
+#include "tests/host/scratch.h"
 
 namespace tessera::testing {
 namespace {
 
-/// While it lives, the last rank's disk takes no writes.
-class FullDisk {
- public:
-  FullDisk() : handler_(signal(SIGXFSZ, SIG_IGN)) {
-    getrlimit(RLIMIT_FSIZE, &limit_);
-    const rlimit none{0, limit_.rlim_max};
-    if (rank() == world_size() - 1) setrlimit(RLIMIT_FSIZE, &none);
-  }
-  FullDisk(const FullDisk&) = delete;
-  FullDisk& operator=(const FullDisk&) = delete;
-  ~FullDisk() {
-    setrlimit(RLIMIT_FSIZE, &limit_);
-    signal(SIGXFSZ, handler_);
-  }
-
- private:
-  sighandler_t handler_;
-  rlimit limit_{};
-};
-
 const Modes kOnDisk{
     .stages = {3}, .offloads = {Offload::nvme}, .places = {Place::cpu, Place::late}};
 
-/// The message of what `action` throws. It cannot be printed before the disk has room again.
+/// The message of what `action` throws while the last rank's disk takes no writes.
 std::string error_on_a_full_disk(const std::function<void()>& action) {
   std::string message;
-  const FullDisk full;
+  std::optional<test::FullDisk> full;
+  if (rank() == world_size() - 1) full.emplace(0);
   try {
     action();
   } catch (const Error& error) {

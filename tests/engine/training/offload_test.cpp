@@ -1,6 +1,5 @@
-#include <sys/resource.h>
-
 #include "tests/engine/harness/reference.h"
+#include "tests/host/scratch.h"
 #include "tests/support/simulated_device.h"
 
 namespace tessera::testing {
@@ -196,14 +195,10 @@ TEST(Offloading, NamesTheFolderWhenTheDiskIsFull) {
       model, {"zero_optimization.offload_optimizer.nvme_path=" + folder.path().string()},
       {.world = World::single_process()});
   run_batch(engine, *model);
-  rlimit limit{};
-  getrlimit(RLIMIT_FSIZE, &limit);
-  const rlimit full{4096, limit.rlim_max};
-  const auto handler = signal(SIGXFSZ, SIG_IGN);
-  setrlimit(RLIMIT_FSIZE, &full);
-  const std::string message = refusal<FileError>([&] { engine.step(); });
-  setrlimit(RLIMIT_FSIZE, &limit);
-  signal(SIGXFSZ, handler);
+  const std::string message = refusal<FileError>([&] {
+    const test::FullDisk full(4096);
+    engine.step();
+  });
   EXPECT_THAT(message, HasSubstr(folder.path().string()));
   EXPECT_THAT(refusal([&] { run_batch(engine, *model); }), HasSubstr("an earlier step failed"));
 }

@@ -13,6 +13,11 @@ inline int64_t descriptor_count() {
   return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
 }
 
+inline int64_t socket_count() {
+  return std::ranges::count_if(std::filesystem::directory_iterator("/proc/self/fd"),
+                               [](const auto& each) { return each.is_socket(); });
+}
+
 /// This may include threads that are ending: the kernel lists one for a while after it is joined,
 /// and nothing joins the OpenMP workers that it had.
 inline int64_t thread_count() {
